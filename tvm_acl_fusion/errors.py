@@ -1,0 +1,21 @@
+"""The errors that we raise on purpose."""
+
+
+class Error(Exception):
+    """Base of every error that we raise on purpose. The message names the cause."""
+
+
+class ModelError(Error):
+    """A model or a compiled file is unreadable, invalid or unsupported."""
+
+
+class InputError(Error):
+    """An argument, or a tensor given to a model, is not what it must be."""
+
+
+class GraphError(Error):
+    """An operator graph breaks a fusion rule."""
+
+
+class TargetError(Error):
+    """The target is unknown, or this machine cannot build for it or run it."""
