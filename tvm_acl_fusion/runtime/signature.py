@@ -1,0 +1,29 @@
+"""The names, shapes and types of a model's inputs and outputs."""
+
+from dataclasses import dataclass
+
+_ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input or output. A free dimension is its name or None; an unknown rank is a shape of None."""
+
+    name: str
+    shape: tuple[int | str | None, ...] | None
+    dtype: str
+
+    @property
+    def is_static(self) -> bool:
+        return self.shape is not None and all(isinstance(size, int) for size in self.shape)
+
+    @property
+    def type(self) -> str:
+        """The type as ONNX Runtime spells it."""
+        return f"tensor({_ONNX_TYPE_NAMES.get(self.dtype, self.dtype)})"
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
