@@ -1,0 +1,81 @@
+"""What a converter sees of an ONNX node, and what the table says about an operator."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tvm_acl_fusion.frontend import dtypes
+from tvm_acl_fusion.frontend.limits import Refusal
+from tvm_acl_fusion.frontend.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Node:
+    """A node whose attributes, number of inputs and types agree with its schema and with the table."""
+
+    schema: onnx.defs.OpSchema
+    inputs: Sequence[Tensor | None]
+    attributes: dict[str, Any]  # with the defaults of the node's opset
+    wanted: Sequence[bool]  # for each output, whether anything reads it
+    run_graph: Callable[[onnx.GraphProto, Sequence[Tensor]], list[Tensor]]
+
+    @property
+    def version(self) -> int:
+        return self.schema.since_version
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.input(index) for index in range(len(self.inputs))]
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.attributes[attribute]
+
+    def get(self, attribute: str, default: Any = None) -> Any:
+        return self.attributes.get(attribute, default)
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.wanted) and self.wanted[output]
+
+    def optional(self, index: int) -> Tensor | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def input(self, index: int = 0) -> Tensor:
+        tensor = self.optional(index)
+        if tensor is None:
+            raise Refusal(f"input {index} is missing")
+        return tensor
+
+    def constant(self, index: int) -> np.ndarray:
+        array = self.input(index).array
+        if array is None:
+            name = self.schema.inputs[index].name
+            raise Refusal(f"its input {name!r} is known only at run time, and must be a constant")
+        return array
+
+    def values(self, index: int, attribute: str = "") -> list[Any] | None:
+        """An optional constant input as a flat list. Older opsets have it as `attribute`."""
+        if self.optional(index):
+            return self.constant(index).ravel().tolist()
+        return self.get(attribute)
+
+
+Converter = Callable[[Node], Tensor | Sequence[Tensor | None]]
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One row of the table."""
+
+    convert: Converter | None  # None: inline the function that ONNX defines the operator by
+    attributes: str = ""  # those allowed; `name=a|b` allows only those values
+    types: frozenset[str] = dtypes.COMPUTED  # of the inputs, as far as the schema allows them too
+
+    @cached_property
+    def allowed(self) -> dict[str, list[str]]:
+        """Each allowed attribute, with its allowed values if they are restricted."""
+        entries = (entry.partition("=") for entry in self.attributes.split())
+        return {name: values.split("|") if values else [] for name, _, values in entries}

@@ -1,0 +1,289 @@
+"""Arithmetic, comparisons, casts and activations."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from tvm import relax, tirx
+
+from tvm_acl_fusion.frontend import dtypes
+from tvm_acl_fusion.frontend.limits import require
+from tvm_acl_fusion.frontend.node import Converter, Node
+from tvm_acl_fusion.frontend.primitives import broadcasts_to, reshape
+from tvm_acl_fusion.frontend.tensor import Operand, Tensor, apply, cast, compute, constant, derive, full, where
+
+
+def plain(name: str) -> Converter:
+    """An operator that Relax has under `name`."""
+    return lambda node: apply(name, *node.tensors)
+
+
+def formula(function: Callable[..., Tensor]) -> Converter:
+    """An operator that is `function` of its inputs, with its attributes as keywords."""
+    return lambda node: function(*node.tensors, **node.attributes)
+
+
+def chain(function: Callable[[Tensor, Tensor], Tensor]) -> Converter:
+    """An operator that combines any number of inputs in pairs."""
+    return lambda node: functools.reduce(function, node.tensors)
+
+
+def mean(node: Node) -> Tensor:
+    return functools.reduce(Tensor.__add__, node.tensors) / len(node.inputs)
+
+
+def _extreme(name: str, a: Tensor, b: Operand) -> Tensor:
+    result = apply(name, a, b)
+    if a.dtype == "float64":  # The fused float32 kernels keep NaN by themselves; TVM's own do not.
+        result = where(apply("isnan", a), a, result)
+        result = where(apply("isnan", b), b, result) if isinstance(b, Tensor) else result
+    return result
+
+
+def maximum(a: Tensor, b: Operand) -> Tensor:
+    return _extreme("maximum", a, b)
+
+
+def minimum(a: Tensor, b: Operand) -> Tensor:
+    return _extreme("minimum", a, b)
+
+
+def reciprocal(x: Tensor) -> Tensor:
+    return apply("divide", 1, x)
+
+
+def absolute(x: Tensor) -> Tensor:
+    if x.dtype in dtypes.FLOATS:
+        return apply("abs", x)
+    return x if x.dtype.startswith("u") else maximum(x, -x)
+
+
+def sign(x: Tensor) -> Tensor:
+    positive = where(x > 0, 1, x)
+    return positive if x.dtype.startswith("u") else where(x < 0, -1, positive)
+
+
+def _safe_divisor(b: Tensor) -> tuple[Tensor, Tensor | None]:
+    """An integer divisor with 1 for the values that can trap on a CPU, and where it was -1."""
+    if b.array is not None:
+        require(b.array.all(), "it divides an integer by zero")
+        if not (b.array == -1).any():
+            return b, None
+    is_zero = apply("equal", b, 0)
+    if b.dtype.startswith("u"):
+        return where(is_zero, 1, b), None
+    is_minus_one = apply("equal", b, -1)
+    return where(is_zero | is_minus_one, 1, b), is_minus_one
+
+
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype in dtypes.FLOATS:
+        return a / b
+    divisor, negated = _safe_divisor(b)
+    return where(negated, -a, a / divisor) if negated else a / divisor
+
+
+def modulo(a: Tensor, b: Tensor, fmod: int) -> Tensor:
+    is_float = a.dtype in dtypes.FLOATS
+    rest = apply("mod", a, b if is_float else _safe_divisor(b)[0])
+    if fmod or a.dtype.startswith("u"):
+        return rest
+    return where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+
+
+def power(x: Tensor, exponent: Tensor) -> Tensor:
+    if exponent.array is not None and exponent.size == 1 and exponent.rank <= x.rank:
+        value = exponent.array.item()
+        if value in (1, 2, 3, 4):
+            return functools.reduce(Tensor.__mul__, [x] * int(value))
+        if value == 0.5 and x.dtype in dtypes.FLOATS:
+            return apply("sqrt", x)
+    if x.dtype in dtypes.FLOATS:
+        return apply("power", x, cast(exponent, x.dtype))
+    if exponent.dtype in dtypes.FLOATS:
+        return cast(apply("power", cast(x, "float64"), cast(exponent, "float64")), x.dtype)
+    return _integer_power(x, cast(exponent, "int64"))
+
+
+def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
+    """By squaring, because a double is not exact past 2**53. Six bits cover every power that fits its type."""
+    count = absolute(exponent)
+    result, square = constant(1, x.dtype), x
+    for bit in range(6):
+        result = where(cast(apply("bitwise_and", count, 1 << bit), "bool"), result * square, result)
+        square = square * square
+    vanishes = ((exponent < 0) & (absolute(x) > 1)) | ((exponent > 0) & apply("equal", x, 0))
+    return where(vanishes, 0, result)
+
+
+def bit_shift(x: Tensor, count: Tensor, direction: str) -> Tensor:
+    # Hardware takes the count modulo the width, where ONNX shifts everything out.
+    last = np.iinfo(x.dtype).bits - 1
+    too_far = (count < 0) | (count > last)
+    shifted = apply(f"{direction.lower()}_shift", x, where(too_far, last, count))
+    return shifted if direction == "RIGHT" and not x.dtype.startswith("u") else where(too_far, 0, shifted)
+
+
+def is_inf(x: Tensor, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    tests = [apply("equal", x, end) for end, on in ((-math.inf, detect_negative), (math.inf, detect_positive)) if on]
+    return functools.reduce(Tensor.__or__, tests) if tests else full(x.shape, False, "bool")
+
+
+def _intrinsic(name: str) -> Callable[[Tensor], Tensor]:
+    """A function that TVM hands to the C or OpenCL library."""
+    return lambda x: compute(name, lambda i, data: getattr(tirx, name)(data[i]), [x], x.shape, fold=getattr(np, name))
+
+
+log1p, asinh, acosh, atanh = map(_intrinsic, ("log1p", "asinh", "acosh", "atanh"))
+
+
+def expm1(x: Tensor) -> Tensor:
+    # Near zero, dividing by the logarithm cancels the rounding error of the exponential.
+    grown = apply("exp", x)
+    near_zero = where(apply("equal", grown, 1), x, (grown - 1) * (x / apply("log", grown)))
+    return where(absolute(x) < 1, near_zero, grown - 1)
+
+
+# On LLVM, TVM's asin and acos are short series and its sinh and cosh cancel or overflow.
+def asin(x: Tensor) -> Tensor:
+    return apply("atan", x / apply("sqrt", (-x + 1) * (x + 1)))
+
+
+def acos(x: Tensor) -> Tensor:
+    return apply("atan", apply("sqrt", (-x + 1) / (x + 1))) * 2
+
+
+def cosh(x: Tensor) -> Tensor:
+    root = apply("exp", absolute(x) * 0.5)
+    return root * 0.5 * root + reciprocal(root * root) * 0.5
+
+
+def sinh(x: Tensor) -> Tensor:
+    return where(absolute(x) < 1, (expm1(x) - expm1(-x)) * 0.5, cosh(x) * apply("tanh", x))
+
+
+def _round_to_half(x: Tensor, dtype: str) -> Tensor:
+    """Rounds float32 to the nearest 16-bit float, without a 16-bit type."""
+    digits, least_exponent, largest = (10, -14, 65504.0) if dtype == "float16" else (7, -126, 255 * 2.0**120)
+
+    def element(index: Any, data: Any) -> Any:
+        value = data[index]
+        bits, dropped = tirx.reinterpret("uint32", value), tirx.const(23 - digits, "uint32")
+        odd = (bits >> dropped) & tirx.const(1, "uint32")
+        bits = (bits + tirx.const(2 ** (22 - digits) - 1, "uint32") + odd) >> dropped << dropped
+        rounded = tirx.reinterpret("float32", bits)
+        if dtype == "float16":  # Its range ends before that of float32, at both ends.
+            step = 2.0 ** (least_exponent - digits)
+            rounded = tirx.Select(tirx.abs(value) < 2.0**least_exponent, tirx.nearbyint(value / step) * step, rounded)
+            rounded = tirx.Select(tirx.abs(rounded) > largest, value * math.inf, rounded)
+        return tirx.Select(tirx.isnan(value), value, rounded)
+
+    return compute(f"round_{dtype}", element, [x], x.shape, dtype, fold=lambda array: array.astype(dtype))
+
+
+def convert_type(x: Tensor, dtype: str) -> Tensor:
+    if x.dtype in dtypes.STORED:
+        x = cast(x, "float32")
+    if dtype in dtypes.HALVES and dtype != x.dtype:
+        return _round_to_half(cast(x, "float32"), dtype)
+    return cast(x, dtype)
+
+
+def cast_to(node: Node) -> Tensor:
+    return convert_type(node.input(), dtypes.from_code(node["to"]))
+
+
+def cast_like(node: Node) -> Tensor:
+    return convert_type(node.input(), dtypes.from_code(dtypes.CODES[node.input(1).dtype]))
+
+
+def relu(x: Tensor) -> Tensor:
+    return derive(relax.op.nn.relu, [x], x.shape) if x.is_fusable and x.array is None else maximum(x, 0)
+
+
+def clamp(x: Tensor, low: float, high: float) -> Tensor:
+    if x.is_fusable and x.array is None and low <= high:
+        return derive(lambda value: relax.op.clip(value, float(low), float(high)), [x], x.shape)
+    return minimum(maximum(x, low), high)
+
+
+def clip(node: Node) -> Tensor:
+    x = node.input()
+    if node.version < 11:
+        return clamp(x, node["min"], node["max"])
+    low, high = (bound and reshape(bound, ()) for bound in (node.optional(1), node.optional(2)))
+    if low and high and low.array is not None and high.array is not None:
+        return clamp(x, low.array.item(), high.array.item())
+    x = maximum(x, low) if low else x
+    return minimum(x, high) if high else x
+
+
+def leaky_relu(x: Tensor, alpha: float) -> Tensor:
+    if x.is_fusable and x.array is None:
+        return derive(lambda value: relax.op.nn.leakyrelu(value, alpha), [x], x.shape)
+    return where(x < 0, x * alpha, x)
+
+
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    require(broadcasts_to(slope, x.shape), f"a slope of shape {slope.shape} does not broadcast to {x.shape}")
+    return where(x < 0, x * slope, x)
+
+
+def elu(x: Tensor, alpha: float) -> Tensor:
+    # exp(x) - 1 fuses, and its error is absolute, which is what a network feels.
+    return where(x < 0, (apply("exp", x) - 1) * alpha, x)
+
+
+def selu(x: Tensor, alpha: float, gamma: float) -> Tensor:
+    return elu(x, alpha) * gamma
+
+
+def celu(x: Tensor, alpha: float) -> Tensor:
+    return where(x < 0, (apply("exp", x / alpha) - 1) * alpha, x)
+
+
+def thresholded_relu(x: Tensor, alpha: float) -> Tensor:
+    return where(x > alpha, x, 0)
+
+
+def shrink(x: Tensor, bias: float, lambd: float) -> Tensor:
+    return where(x < -lambd, x + bias, where(x > lambd, x - bias, 0))
+
+
+def hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
+    return clamp(x * alpha + beta, 0, 1)
+
+
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, 1 / 6, 0.5)
+
+
+def softplus(x: Tensor) -> Tensor:
+    if x.is_fusable and x.array is None:
+        return derive(relax.op.nn.softplus, [x], x.shape)
+    return maximum(x, 0) + log1p(apply("exp", -absolute(x)))
+
+
+def softsign(x: Tensor) -> Tensor:
+    return x / (absolute(x) + 1)
+
+
+def mish(x: Tensor) -> Tensor:
+    return x * apply("tanh", softplus(x))
+
+
+def swish(x: Tensor, alpha: float) -> Tensor:
+    return x * apply("sigmoid", x if alpha == 1 else x * alpha)
+
+
+def gelu(x: Tensor, approximate: str) -> Tensor:
+    return derive(relax.op.nn.gelu_tanh if approximate == "tanh" else relax.op.nn.gelu, [x], x.shape)
+
+
+def dropout(node: Node) -> list[Tensor]:
+    x = node.input()
+    if node.optional(2) and node.constant(2).any():
+        require(node.values(1) == [0], "training mode is not supported; export the model for inference")
+    return [x, full(x.shape, 1, "bool" if node.version >= 10 else x.dtype)]

@@ -1,0 +1,114 @@
+"""Normalisations and the softmax family."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tvm import relax
+
+from tvm_acl_fusion.frontend.limits import require
+from tvm_acl_fusion.frontend.node import Converter, Node
+from tvm_acl_fusion.frontend.operators.elementwise import absolute, power, reciprocal
+from tvm_acl_fusion.frontend.operators.pooling import pool
+from tvm_acl_fusion.frontend.operators.reduction import position_of
+from tvm_acl_fusion.frontend.operators.shapes import as_matrix
+from tvm_acl_fusion.frontend.operators.window import Slide
+from tvm_acl_fusion.frontend.primitives import along, broadcast, broadcasts_to, positions, reduce, reshape
+from tvm_acl_fusion.frontend.tensor import Tensor, apply, cast, constant, derive, full, where
+
+
+def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
+    require(parameter.shape == x.shape[1:2], f"a parameter of shape {parameter.shape} does not fit {x.shape}")
+    return along(cast(parameter, x.dtype), 1, x.rank)
+
+
+def batch_norm(node: Node) -> Tensor:
+    x, *parameters = node.tensors
+    require(not any(node.wanted[1:]), "training mode is not supported; export the model for inference")
+    image = reshape(x, (x.size, 1)) if x.rank == 1 else x
+    gain, bias, mean, variance = (_per_channel(parameter, image) for parameter in parameters)
+    scale = gain / apply("sqrt", variance + node["epsilon"])
+    return reshape(image * scale + (bias - mean * scale), x.shape)
+
+
+def _standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` with mean 0 and variance 1, its mean, and the inverse of its deviation."""
+    mean = reduce("mean", x, axes)
+    centered = x - mean
+    inverse = reciprocal(apply("sqrt", reduce("mean", centered * centered, axes) + epsilon))
+    return centered * inverse, mean, inverse
+
+
+def instance_norm(x: Tensor, gain: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    require(x.rank >= 3, f"its input of shape {x.shape} has no spatial axis")
+    return _standardize(x, range(2, x.rank), epsilon)[0] * _per_channel(gain, x) + _per_channel(bias, x)
+
+
+def group_norm(node: Node) -> Tensor:
+    (x, gain, bias), groups = node.tensors, node["num_groups"]
+    require(x.rank >= 2 and groups > 0 and x.shape[1] % groups == 0, f"{groups} groups do not fit {x.shape}")
+    grouped = reshape(x, (x.shape[0], groups, math.prod(x.shape[1:]) // groups))
+    y = _standardize(grouped, [2], node["epsilon"])[0]
+    if node.version >= 21:  # Before that, the parameters were per group.
+        y = reshape(y, x.shape)
+    return reshape(y * _per_channel(gain, y) + _per_channel(bias, y), x.shape)
+
+
+def layer_norm(node: Node) -> list[Tensor]:
+    x, gain, epsilon = node.input(0), node.input(1), node["epsilon"]
+    bias = node.optional(2) or full((), 0, x.dtype)
+    require(broadcasts_to(gain, x.shape) and broadcasts_to(bias, x.shape), f"its parameters do not fit {x.shape}")
+    axis = x.axis(node["axis"])
+    standard, mean, inverse = _standardize(x, range(axis, x.rank), epsilon)
+    if x.is_fusable and axis == x.rank - 1 and gain.rank <= 1 and bias.rank <= 1:
+        inputs = [x, broadcast(gain, x.shape[-1:]), broadcast(bias, x.shape[-1:])]
+        y = derive(lambda *values: relax.op.nn.layer_norm(*values, [axis], epsilon), inputs, x.shape)
+    else:
+        y = standard * gain + bias
+    return [y, cast(mean, "float32"), cast(inverse, "float32")]
+
+
+def rms_norm(node: Node) -> Tensor:
+    x, gain = node.tensors
+    require(broadcasts_to(gain, x.shape), f"its scale does not fit {x.shape}")
+    square = reduce("mean", x * x, range(x.axis(node["axis"]), x.rank))
+    return cast(x / apply("sqrt", square + node["epsilon"]), gain.dtype) * gain
+
+
+def lp_norm(x: Tensor, axis: int, p: int) -> Tensor:
+    total = reduce("sum", absolute(x) if p == 1 else x * x, [x.axis(axis)])
+    norm = total if p == 1 else apply("sqrt", total)
+    return where(apply("equal", norm, 0), 0, x / norm)
+
+
+def local_response_norm(x: Tensor, alpha: float, beta: float, bias: float, size: int) -> Tensor:
+    require(x.rank >= 3 and size > 0, "it needs an input with a spatial axis and a positive size")
+    batch, channels, pixels = x.shape[0], x.shape[1], math.prod(x.shape[2:])
+    window = [Slide(channels, size, 1, 1, (size - 1) // 2, size // 2), Slide(pixels, 1, 1, 1, 0, 0)]
+    total = reshape(pool("sum", reshape(x * x, (batch, 1, channels, pixels)), window), x.shape)
+    return x / power(total * (alpha / size) + bias, constant(beta, x.dtype))
+
+
+def over_axis(function: Callable[[Tensor, int], Tensor]) -> Converter:
+    """An operator of the softmax family. Before opset 13 it covered all the axes from `axis` on."""
+
+    def convert(node: Node) -> Tensor:
+        x = node.input()
+        axis = x.axis(node["axis"])
+        if node.version >= 13 or math.prod(x.shape[axis + 1 :]) == 1:
+            return function(x, axis)
+        return reshape(function(as_matrix(x, axis), 1), x.shape)
+
+    return convert
+
+
+def softmax(x: Tensor, axis: int) -> Tensor:
+    return derive(lambda value: relax.op.nn.softmax(value, axis), [x], x.shape)
+
+
+def log_softmax(x: Tensor, axis: int) -> Tensor:
+    shifted = x - reduce("max", x, [axis])
+    return shifted - apply("log", reduce("sum", apply("exp", shifted), [axis]))
+
+
+def hardmax(x: Tensor, axis: int) -> Tensor:
+    return cast(apply("equal", positions(x.shape, axis), position_of("max", x, axis)), x.dtype)

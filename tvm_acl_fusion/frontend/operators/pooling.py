@@ -1,0 +1,110 @@
+"""Pools over a sliding window, and over the whole image."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from tvm import relax, te, tirx
+
+from tvm_acl_fusion.frontend.limits import MAX_ELEMENTS, require
+from tvm_acl_fusion.frontend.node import Converter, Node
+from tvm_acl_fusion.frontend.operators.elementwise import absolute, power
+from tvm_acl_fusion.frontend.operators.window import Slide, relax_window, slides
+from tvm_acl_fusion.frontend.primitives import identity_of, reduce, reducer
+from tvm_acl_fusion.frontend.tensor import Tensor, compute, constant, derive
+
+
+def _window(node: Node, needs_input: bool) -> list[Slide]:
+    window = slides(node, node.input().shape, node["kernel_shape"])
+    if needs_input:
+        require(all(slide.taps_within(0, slide.size).all() for slide in window), "a window holds only padding")
+    return window
+
+
+def _output_shape(x: Tensor, window: Sequence[Slide]) -> list[int]:
+    return [*x.shape[:2], *(slide.output for slide in window)]
+
+
+def _relax_pool(kind: str, x: Tensor, window: Sequence[Slide], **keywords: Any) -> Tensor:
+    operator = getattr(relax.op.nn, f"{kind}_pool{len(window)}d")
+    keywords |= relax_window(window) | {"ceil_mode": window[0].ceil_mode}
+    kernel = [slide.kernel for slide in window]
+    return derive(lambda value: operator(value, kernel, **keywords), [x], _output_shape(x, window))
+
+
+def _taps(index: Sequence[Any], window: Sequence[Slide]) -> tuple[list[Any], tuple[Any, ...], Any]:
+    """The loops over one output's window, the input position they reach, and whether that is inside."""
+    loops = [te.reduce_axis((0, slide.kernel), f"k{axis}") for axis, slide in enumerate(window)]
+    source = [i * s.stride + k * s.dilation - s.begin for i, k, s in zip(index[2:], loops, window, strict=True)]
+    inside = tirx.all(*(tirx.all(i >= 0, i < slide.size) for i, slide in zip(source, window, strict=True)))
+    return loops, (*index[:2], *source), inside
+
+
+def pool(kind: str, x: Tensor, window: Sequence[Slide]) -> Tensor:
+    """The `sum` or `max` of each window, for any type and rank."""
+
+    def element(index: Sequence[Any], data: te.Tensor) -> Any:
+        loops, source, inside = _taps(index, window)
+        value = tirx.if_then_else(inside, data[source], tirx.const(identity_of(kind, x.dtype), data.dtype))
+        return reducer(kind, x.dtype)(value, axis=loops)
+
+    return compute(f"{kind}_pool", element, [x], _output_shape(x, window))
+
+
+def _max_indices(x: Tensor, maxima: Tensor, window: Sequence[Slide], column_major: bool) -> Tensor:
+    """Where in the flattened input each window first has its maximum."""
+
+    def flatten(index: Sequence[Any], order: Sequence[int]) -> Any:
+        return functools.reduce(lambda offset, axis: offset * x.shape[axis] + index[axis], order, 0)
+
+    def first(index: Sequence[Any], data: te.Tensor, best: te.Tensor) -> Any:
+        loops, source, inside = _taps(index, window)
+        never = tirx.const(MAX_ELEMENTS, "int64")
+        offset = tirx.Select(data[source] < best[index], never, flatten(source, range(x.rank)).astype("int64"))
+        return te.min(tirx.if_then_else(inside, offset, never), axis=loops)
+
+    def transposed(index: Sequence[Any], offsets: te.Tensor) -> Any:
+        source = [offsets[index] // math.prod(x.shape[axis + 1 :]) % size for axis, size in enumerate(x.shape)]
+        return flatten(source, [0, 1, *range(x.rank - 1, 1, -1)])
+
+    indices = compute("max_pool_indices", first, [x, maxima], maxima.shape, "int64")
+    return compute("column_major", transposed, [indices], indices.shape) if column_major else indices
+
+
+def max_pool(node: Node) -> list[Tensor]:
+    x, window = node.input(), _window(node, needs_input=True)
+    y = _relax_pool("max", x, window) if x.is_fusable and x.rank < 5 else pool("max", x, window)
+    return [y, _max_indices(x, y, window, node.get("storage_order"))]
+
+
+def average_pool(node: Node) -> Tensor:
+    x, with_padding = node.input(), bool(node["count_include_pad"])
+    window = _window(node, needs_input=not with_padding)
+    if x.is_fusable and x.rank < 5:
+        return _relax_pool("avg", x, window, count_include_pad=with_padding)
+    counts = [s.taps_within(-s.begin, s.size + s.end) if with_padding else s.taps_within(0, s.size) for s in window]
+    return pool("sum", x, window) / functools.reduce(np.multiply.outer, counts)
+
+
+def _to_the(x: Tensor, exponent: float) -> Tensor:
+    return power(x, constant(exponent, x.dtype))
+
+
+def lp_pool(node: Node) -> Tensor:
+    total = pool("sum", _to_the(absolute(node.input()), node["p"]), _window(node, needs_input=False))
+    return _to_the(total, 1 / node["p"])
+
+
+def _over_image(kind: str, x: Tensor) -> Tensor:
+    require(x.rank >= 3, f"its input of shape {x.shape} has no spatial axis")
+    return reduce(kind, x, range(2, x.rank))
+
+
+def global_pool(kind: str) -> Converter:
+    return lambda node: _over_image(kind, node.input())
+
+
+def global_lp_pool(x: Tensor, p: int) -> Tensor:
+    return _to_the(_over_image("sum", _to_the(absolute(x), p)), 1 / p)

@@ -1,0 +1,119 @@
+"""Reads an ONNX model, and what it declares about its inputs and outputs."""
+
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+from tvm_acl_fusion.errors import InputError, ModelError
+from tvm_acl_fusion.frontend import dtypes
+from tvm_acl_fusion.frontend.limits import Refusal, checked_shape
+from tvm_acl_fusion.runtime.signature import Signature, TensorSpec
+
+_EXPORT_AGAIN = "it is truncated, damaged or in another format; export or download it again"
+
+
+def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx.ModelProto:
+    """The model with its external data. A `ModelProto` is returned as it is, and never changed later."""
+    if isinstance(source, onnx.ModelProto):
+        model, label = source, "the ModelProto"
+    elif isinstance(source, bytes):
+        model, label = _parse(source, "the data"), "the data"
+    elif isinstance(source, str | os.PathLike):
+        label = os.fspath(source)
+        model = _read_file(label)
+    else:
+        raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+    if not (model.graph.output and model.opset_import):
+        raise ModelError(f"{label} is not a whole ONNX model: {_EXPORT_AGAIN}")
+    return model
+
+
+def _parse(data: bytes, label: str) -> onnx.ModelProto:
+    try:
+        return onnx.load_model_from_string(data)
+    except DecodeError:
+        raise ModelError(f"{label} is not an ONNX model: {_EXPORT_AGAIN}") from None
+
+
+def _read_file(path: str) -> onnx.ModelProto:
+    try:
+        with open(path, "rb") as file:
+            model = _parse(file.read(), path)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}; check the path") from None
+    try:
+        onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
+    except (OSError, ValueError, TypeError, onnx.checker.ValidationError) as error:
+        raise ModelError(
+            f"cannot read the external data of {path}: {error}; keep the data file, whole, beside the model"
+        ) from None
+    return model
+
+
+def signature(model: onnx.ModelProto) -> Signature:
+    """The inputs and outputs as the model declares them. An input with an initializer is a constant."""
+    graph = model.graph
+    constants = {tensor.name for tensor in graph.initializer}
+    inputs = tuple(_declared(value, "input") for value in graph.input if value.name not in constants)
+    if len({spec.name for spec in inputs}) < len(inputs):
+        raise ModelError("the model is invalid: two of its inputs have the same name")
+    return Signature(inputs, tuple(_declared(value, "output") for value in graph.output))
+
+
+def _declared(value: onnx.ValueInfoProto, role: str) -> TensorSpec:
+    # Protobuf hands over bytes for a string that is not UTF-8.
+    if not value.name or not isinstance(value.name, str):
+        raise ModelError(f"the model is invalid: the name of an {role} is {value.name!r}")
+    kind = value.type.WhichOneof("value")
+    if kind not in ("tensor_type", None):
+        raise ModelError(f"{role} {value.name!r} is of {kind.replace('_', ' ')}, and only tensors are supported")
+    tensor = value.type.tensor_type
+    shape = tuple(_dimension(size) for size in tensor.shape.dim) if tensor.HasField("shape") else None
+    return TensorSpec(value.name, shape, dtypes.NAMES.get(tensor.elem_type, "undefined"))
+
+
+def _dimension(size: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if size.HasField("dim_value"):
+        return size.dim_value if size.dim_value >= 0 else None  # Paddle writes -1
+    return str(size.dim_param) or None
+
+
+def fix_shapes(inputs: Sequence[TensorSpec], shapes: Mapping[str, Sequence[int]]) -> list[tuple[int, ...]]:
+    """A static shape for each input, from its declaration and the user's `shapes`."""
+    names = [spec.name for spec in inputs]
+    for name in shapes:
+        if name not in names:
+            raise InputError(f"a shape is given for {name!r}, but the model's inputs are {names}")
+    return [_fix_shape(spec, shapes.get(spec.name)) for spec in inputs]
+
+
+def _fix_shape(spec: TensorSpec, given: Sequence[int] | None) -> tuple[int, ...]:
+    if given is None:
+        given = [size if isinstance(size, int) else 1 for size in spec.shape or ()]
+        if not spec.is_static:
+            example = tuple(given) or (1, 3, 224, 224)
+            raise InputError(
+                f"input {spec.name!r} has free dimensions, {_show(spec)}: give its shape, as in "
+                f"shapes={{{spec.name!r}: {example}}} or --shape {spec.name}:{'x'.join(map(str, example))}"
+            )
+    if not hasattr(given, "__len__") or not all(isinstance(size, Integral) for size in given):
+        raise InputError(f"the shape of input {spec.name!r} must be a sequence of integers, not {given!r}")
+    try:
+        shape = checked_shape(given)
+    except Refusal as refusal:
+        raise InputError(f"input {spec.name!r}: {refusal}") from None
+    if spec.shape is not None and (
+        len(shape) != len(spec.shape)
+        or any(isinstance(fixed, int) and fixed != size for fixed, size in zip(spec.shape, shape, strict=True))
+    ):
+        raise InputError(f"input {spec.name!r} must have the shape {_show(spec)}, not {list(shape)}")
+    return shape
+
+
+def _show(spec: TensorSpec) -> str:
+    if spec.shape is None:
+        return "of unknown rank"
+    return f"[{', '.join('?' if size is None else str(size) for size in spec.shape)}]"
