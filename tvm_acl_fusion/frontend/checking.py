@@ -47,7 +47,7 @@ def read_attributes(given: Mapping[str, onnx.AttributeProto], operator: Operator
     declared = schema.attributes
     for name, attribute in given.items():
         require(name in declared and name in operator.allowed, f"attribute {name!r} is not supported")
-        require(attribute.type == int(declared[name].type), f"attribute {name!r} has the wrong type")
+        require(attribute.type == declared[name].type.value, f"attribute {name!r} has the wrong type")
     for name, entry in declared.items():
         require(name in given or not entry.required, f"attribute {name!r} is missing")
     values = {name: _value(attribute) for name, attribute in with_defaults(given, schema).items()}

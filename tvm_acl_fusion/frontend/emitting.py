@@ -1,5 +1,6 @@
 """Turns the recorded `Tensor`s into a Relax module."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ def emit_module(inputs: Sequence[Tensor], steps: Sequence[Tensor], outputs: Sequ
             for step in steps:
                 if step in needed:
                     emitter.compute(step)
-            results = [emitter.convert(emitter.value(x), x, x.dtype) for x in outputs]
+            results = [emitter.output(x) for x in outputs]
             result = builder.emit_output(relax.Tuple(results), "outputs")
         builder.emit_func_output(result)
     return builder.get()
@@ -40,19 +41,21 @@ class _Emitter:
     def __init__(self) -> None:
         self.builder = relax.BlockBuilder()
         self.values: dict[Tensor, Any] = {}
+        self._numbers = itertools.count()
 
     def value(self, x: Tensor) -> Any:
         if x not in self.values:
-            self.values[x] = relax.const(tvm.runtime.tensor(np.asarray(x.array, order="C")))
+            self.values[x] = self._constant(x, dtypes.held_as(x.dtype))
         return self.values[x]
+
+    def output(self, x: Tensor) -> Any:
+        if x.dtype in dtypes.HALVES and x.array is not None:
+            return self._constant(x, x.dtype)
+        return self.convert(self.value(x), x, x.dtype)
 
     def convert(self, value: Any, x: Tensor, dtype: str) -> Any:
         """Widens a 16-bit input, or narrows such an output."""
-        if x.dtype not in dtypes.HALVES:
-            return value
-        if x.array is not None:
-            return relax.const(tvm.runtime.tensor(x.array.astype(dtype, order="C")))
-        return self._bind(relax.op.astype(value, dtype), x)
+        return self._bind(relax.op.astype(value, dtype), x) if x.dtype in dtypes.HALVES else value
 
     def compute(self, step: Tensor) -> None:
         assert step.make is not None
@@ -66,7 +69,12 @@ class _Emitter:
         if shape != step.shape:
             raise ModelError(f"node {step.origin!r}: ONNX gives the shape {step.shape}, but TVM computes {shape}")
 
+    def _constant(self, x: Tensor, dtype: str) -> Any:
+        if not x.size:  # TVM cannot serialise an empty constant.
+            return self._bind(relax.op.zeros(x.shape, dtype), x)
+        return relax.const(tvm.runtime.tensor(np.asarray(x.array, dtype, order="C")))
+
     def _bind(self, call: relax.Call, x: Tensor) -> relax.Var:
         span = tvm.ir.Span(tvm.ir.SourceName(x.origin or ""), 0, 0, 0, 0)
         named = relax.Call(call.op, call.args, call.attrs, call.ty_args, span)
-        return self.builder.emit(named, f"v{len(self.values)}")
+        return self.builder.emit(named, f"v{next(self._numbers)}")

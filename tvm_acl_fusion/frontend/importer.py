@@ -45,7 +45,10 @@ def import_model(
         tuple(TensorSpec(name, x.shape, x.dtype) for name, x in inputs.items()),
         tuple(TensorSpec(spec.name, x.shape, x.dtype) for spec, x in zip(declared.outputs, outputs, strict=True)),
     )
-    return emit_module(list(inputs.values()), walk.steps, outputs), static
+    try:
+        return emit_module(list(inputs.values()), walk.steps, outputs), static
+    except MemoryError as error:
+        raise ModelError(f"the model's constants do not fit in memory: {error}") from None
 
 
 class _AlreadyRefused(Exception):
@@ -232,7 +235,7 @@ def _standard_function(
 ) -> onnx.FunctionProto:
     """The simpler operators by which ONNX defines `node`."""
     if schema.has_function:  # type: ignore[attr-defined]
-        return schema.function_body  # type: ignore[attr-defined]
+        return schema.function_body
     call = onnx.helper.make_node(node.op_type, [f"x{i}" if x else "" for i, x in enumerate(inputs)], node.output)
     for name, attribute in attributes.items():
         call.attribute.append(attribute)
@@ -240,8 +243,10 @@ def _standard_function(
     types = [
         onnx.helper.make_tensor_type_proto(dtypes.CODES[x.dtype], x.shape) if x else onnx.TypeProto() for x in inputs
     ]
-    body = schema.get_context_dependent_function(  # type: ignore[attr-defined]
-        call.SerializeToString(), [entry.SerializeToString() for entry in types]
+    body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+        max(schema.context_dependent_function_opset_versions),  # type: ignore[attr-defined]
+        call.SerializeToString(),
+        [entry.SerializeToString() for entry in types],
     )
     require(body, "its inputs or attributes are invalid")
     return onnx.FunctionProto.FromString(body)

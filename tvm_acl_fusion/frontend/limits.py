@@ -7,6 +7,7 @@ MAX_ELEMENTS = 2**31 - 1  # kernels index in int32
 MAX_RANK = 16
 MAX_NODES = 100_000  # after functions are inlined and loops unrolled
 MAX_NESTING = 32  # of functions and subgraphs
+MAX_COMPARISONS = 2**33  # of a TopK or scatter at run time, which compare all pairs
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
 
@@ -18,6 +19,10 @@ class Refusal(Exception):
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise Refusal(reason)
+
+
+def limit_comparisons(count: int) -> None:
+    require(count <= MAX_COMPARISONS, f"it needs {count:,} comparisons, past the limit of {MAX_COMPARISONS:,}")
 
 
 def checked_shape(sizes: Sequence[int]) -> tuple[int, ...]:

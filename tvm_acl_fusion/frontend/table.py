@@ -3,13 +3,17 @@
 from tvm_acl_fusion.frontend.dtypes import COMPUTED, FLOATS, STORED
 from tvm_acl_fusion.frontend.node import Node, Operator
 from tvm_acl_fusion.frontend.operators import (
+    control,
     convolution,
     indexing,
     linear,
     normalization,
     pooling,
+    quantization,
+    recurrent,
     reduction,
     resize,
+    sampling,
     shapes,
 )
 from tvm_acl_fusion.frontend.operators import elementwise as each
@@ -24,6 +28,7 @@ _ARG = "axis keepdims=0|1 select_last_index=0|1"
 _RUNNING = "exclusive=0|1 reverse=0|1"
 _SCATTER = "reduction=none|add|mul|max|min"
 _CAST = "saturate round_mode"  # They concern only targets of 8 bits, which are refused.
+_RECURRENT = "activations clip direction=forward|reverse|bidirectional hidden_size layout=0|1"
 _RESIZE = (
     "mode=nearest|linear|cubic nearest_mode=round_prefer_floor|round_prefer_ceil|floor|ceil "
     "coordinate_transformation_mode=half_pixel|half_pixel_symmetric|pytorch_half_pixel|align_corners|asymmetric"
@@ -182,4 +187,41 @@ OPERATORS: dict[str, Operator] = {
     "Scatter": Operator(formula(indexing.scatter_elements), "axis"),
     "ScatterElements": Operator(formula(indexing.scatter_elements), f"{_SCATTER} axis"),
     "ScatterND": Operator(formula(indexing.scatter_nd), _SCATTER),
+    "GridSample": Operator(
+        sampling.grid_sample,
+        "align_corners=0|1 mode=nearest|linear|bilinear padding_mode=zeros|border|reflection",
+        FLOATS,
+    ),
+    # Quantisation
+    "ConvInteger": Operator(quantization.conv_integer, f"{_WINDOW} group"),
+    "DequantizeLinear": Operator(quantization.dequantize, "axis block_size output_dtype", COMPUTED | STORED),
+    "MatMulInteger": Operator(quantization.matmul_integer),
+    "QLinearConv": Operator(quantization.qlinear_conv, f"{_WINDOW} group"),
+    "QLinearMatMul": Operator(quantization.qlinear_matmul),
+    "QuantizeLinear": Operator(quantization.quantize, "axis block_size output_dtype precision saturate"),
+    # Recurrence and control flow
+    "GRU": Operator(recurrent.gru, f"{_RECURRENT} linear_before_reset=0|1"),
+    "If": Operator(control.branch, "else_branch then_branch"),
+    "Loop": Operator(control.loop, "body"),
+    "LSTM": Operator(recurrent.lstm, f"{_RECURRENT} input_forget=0"),
+    "RNN": Operator(recurrent.rnn, _RECURRENT),
+    "Scan": Operator(
+        control.scan,
+        "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions",
+    ),
+    # Those that ONNX defines as functions of the operators above
+    "AffineGrid": Operator(None, "align_corners=0|1"),
+    "Attention": Operator(
+        None,
+        "is_causal=0|1 kv_num_heads left_window_size q_num_heads qk_matmul_output_mode=0|1|2|3 right_window_size "
+        "scale softcap softmax_precision",
+    ),
+    "CausalConvWithState": Operator(None, "activation=none|silu|swish dilation"),
+    "DynamicQuantizeLinear": Operator(None),
+    "GeGLU": Operator(None, "approximate=none|tanh"),
+    "MeanVarianceNormalization": Operator(None, "axes epsilon"),
+    "NegativeLogLikelihoodLoss": Operator(None, "ignore_index reduction=none|sum|mean"),
+    "RotaryEmbedding": Operator(None, "interleaved=0|1 num_heads rotary_embedding_dim"),
+    "SoftmaxCrossEntropyLoss": Operator(None, "ignore_index reduction=none|sum|mean"),
+    "SwiGLU": Operator(None, "alpha"),
 }

@@ -65,15 +65,18 @@ class Tensor:
 
     def __truediv__(self, other: Operand) -> Tensor:
         """Integers are divided towards zero."""
-        return apply("divide", self, other)
+        _, divisor = same_type(self, other)
+        if self.dtype in dtypes.FLOATS and divisor.array is not None and not divisor.array.any():
+            return self * (1 / divisor.array)  # TVM refuses to divide by a literal zero.
+        return apply("divide", self, divisor)
 
     def __neg__(self) -> Tensor:
         return apply("negative", self)
 
-    def __lt__(self, other: Operand) -> Tensor:
+    def __lt__(self, other: float) -> Tensor:
         return apply("less", self, other)
 
-    def __gt__(self, other: Operand) -> Tensor:
+    def __gt__(self, other: float) -> Tensor:
         return apply("greater", self, other)
 
     def __and__(self, other: Operand) -> Tensor:
@@ -188,6 +191,8 @@ def common_shape(*tensors: Tensor) -> tuple[int, ...]:
 def apply(name: str, *operands: Operand) -> Tensor:
     """The element-wise Relax operator `name`, with broadcasting."""
     inputs = same_type(*operands)
+    if name in ("equal", "not_equal") and inputs[0].dtype == "bool":  # TVM compares booleans as floats, and fails.
+        inputs = [cast(x, "uint8") for x in inputs]
     fold, dtype = (_PREDICATES[name], "bool") if name in _PREDICATES else (_FUNCTIONS[name], None)
     return derive(getattr(relax.op, name), inputs, common_shape(*inputs), dtype, fold=fold)
 

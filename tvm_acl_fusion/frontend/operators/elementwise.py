@@ -12,7 +12,18 @@ from tvm_acl_fusion.frontend import dtypes
 from tvm_acl_fusion.frontend.limits import require
 from tvm_acl_fusion.frontend.node import Converter, Node
 from tvm_acl_fusion.frontend.primitives import broadcasts_to, reshape
-from tvm_acl_fusion.frontend.tensor import Operand, Tensor, apply, cast, compute, constant, derive, full, where
+from tvm_acl_fusion.frontend.tensor import (
+    Operand,
+    Tensor,
+    apply,
+    cast,
+    common_shape,
+    compute,
+    constant,
+    derive,
+    full,
+    where,
+)
 
 
 def plain(name: str) -> Converter:
@@ -101,10 +112,16 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
         if value == 0.5 and x.dtype in dtypes.FLOATS:
             return apply("sqrt", x)
     if x.dtype in dtypes.FLOATS:
-        return apply("power", x, cast(exponent, x.dtype))
+        return _float_power(x, cast(exponent, x.dtype))
     if exponent.dtype in dtypes.FLOATS:
-        return cast(apply("power", cast(x, "float64"), cast(exponent, "float64")), x.dtype)
+        return cast(_float_power(cast(x, "float64"), cast(exponent, "float64")), x.dtype)
     return _integer_power(x, cast(exponent, "int64"))
+
+
+def _float_power(x: Tensor, exponent: Tensor) -> Tensor:
+    # TVM prints a warning for a scalar exponent of 3 or more, but not for one that has an axis.
+    result = apply("power", x, exponent if exponent.rank else reshape(exponent, [1]))
+    return reshape(result, common_shape(x, exponent))
 
 
 def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
@@ -131,12 +148,8 @@ def is_inf(x: Tensor, detect_negative: int = 1, detect_positive: int = 1) -> Ten
     return functools.reduce(Tensor.__or__, tests) if tests else full(x.shape, False, "bool")
 
 
-def _intrinsic(name: str) -> Callable[[Tensor], Tensor]:
-    """A function that TVM hands to the C or OpenCL library."""
-    return lambda x: compute(name, lambda i, data: getattr(tirx, name)(data[i]), [x], x.shape, fold=getattr(np, name))
-
-
-log1p, asinh, acosh, atanh = map(_intrinsic, ("log1p", "asinh", "acosh", "atanh"))
+def log1p(x: Tensor) -> Tensor:
+    return compute("log1p", lambda index, data: tirx.log1p(data[index]), [x], x.shape, fold=np.log1p)
 
 
 def expm1(x: Tensor) -> Tensor:
@@ -146,7 +159,7 @@ def expm1(x: Tensor) -> Tensor:
     return where(absolute(x) < 1, near_zero, grown - 1)
 
 
-# On LLVM, TVM's asin and acos are short series and its sinh and cosh cancel or overflow.
+# On LLVM, TVM's asin and acos are short series, and its hyperbolic functions cancel or overflow.
 def asin(x: Tensor) -> Tensor:
     return apply("atan", x / apply("sqrt", (-x + 1) * (x + 1)))
 
@@ -162,6 +175,29 @@ def cosh(x: Tensor) -> Tensor:
 
 def sinh(x: Tensor) -> Tensor:
     return where(absolute(x) < 1, (expm1(x) - expm1(-x)) * 0.5, cosh(x) * apply("tanh", x))
+
+
+def _signed_like(x: Tensor, magnitude: Tensor) -> Tensor:
+    return where(x < 0, -magnitude, magnitude)
+
+
+def _or_log_of_twice(x: Tensor, moderate: Tensor) -> Tensor:
+    """asinh and acosh both become log(2x), long before the square of x overflows."""
+    return where(x > 2.0**28, apply("log", x) + math.log(2), moderate)
+
+
+def asinh(x: Tensor) -> Tensor:
+    size, square = absolute(x), x * x
+    return _signed_like(x, _or_log_of_twice(size, log1p(size + square / (apply("sqrt", square + 1) + 1))))
+
+
+def acosh(x: Tensor) -> Tensor:
+    return _or_log_of_twice(x, log1p(x - 1 + apply("sqrt", x - 1) * apply("sqrt", x + 1)))
+
+
+def atanh(x: Tensor) -> Tensor:
+    size = absolute(x)
+    return _signed_like(x, log1p(size * 2 / (-size + 1)) * 0.5)
 
 
 def _round_to_half(x: Tensor, dtype: str) -> Tensor:

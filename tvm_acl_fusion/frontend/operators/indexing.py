@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
-from tvm_acl_fusion.frontend.limits import require
+from tvm_acl_fusion.frontend.limits import limit_comparisons, require
 from tvm_acl_fusion.frontend.node import Node
 from tvm_acl_fusion.frontend.operators.elementwise import clamp, maximum, minimum
 from tvm_acl_fusion.frontend.primitives import (
@@ -20,6 +20,7 @@ from tvm_acl_fusion.frontend.primitives import (
     reducer,
     replaced,
     reshape,
+    select,
     take,
 )
 from tvm_acl_fusion.frontend.tensor import Tensor, apply, cast, compute, constant, where
@@ -41,8 +42,9 @@ def offsets(coordinates: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
 def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     axis = x.axis(axis)
     indices = _from_front(indices, x.shape[axis])
-    if indices.array is not None and indices.size == 1:  # A slice can be a view.
-        return reshape(item(x, indices.array.item(), axis), replaced(x.shape, axis, *indices.shape))
+    if indices.array is not None and indices.size and (np.diff(indices.array.ravel()) == 1).all():
+        first = indices.array.item(0)  # A slice can be a view, or nothing at all.
+        return reshape(select(x, {axis: range(first, first + indices.size)}), replaced(x.shape, axis, *indices.shape))
     return take(x, indices, axis)
 
 
@@ -92,10 +94,12 @@ def _collect(kind: str, rows: Tensor, updates: Tensor, count: int) -> Tensor:
         {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}[kind].at(result, targets, values)
         return result
 
+    if rows.array is None or updates.array is None:
+        limit_comparisons(count * updates.size)
     return compute(f"scatter_{kind}", element, [rows, updates], shape, updates.dtype, fold)
 
 
-def scatter_rows(x: Tensor, rows: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
+def _scatter_rows(x: Tensor, rows: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
     require(updates.shape == rows.shape + x.shape[1:], f"updates of shape {updates.shape} do not fit the indices")
     if not updates.size:
         return x
@@ -114,11 +118,11 @@ def scatter_rows(x: Tensor, rows: Tensor, updates: Tensor, reduction: str = "non
 
 
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str = "none") -> Tensor:
-    return reshape(scatter_rows(reshape(x, [x.size]), _element_offsets(x, indices, axis), updates, reduction), x.shape)
+    return reshape(_scatter_rows(reshape(x, [x.size]), _element_offsets(x, indices, axis), updates, reduction), x.shape)
 
 
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
-    return reshape(scatter_rows(*_rows(x, indices, 0), updates, reduction), x.shape)
+    return reshape(_scatter_rows(*_rows(x, indices, 0), updates, reduction), x.shape)
 
 
 def one_hot(node: Node) -> Tensor:
@@ -143,4 +147,4 @@ def reverse_sequence(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int
     batch_axis, time_axis = x.axes([batch_axis, time_axis])
     require(lengths.shape == (x.shape[batch_axis],), f"lengths of shape {lengths.shape} do not fit {x.shape}")
     time, ends = positions(x.shape, time_axis), along(lengths, batch_axis, x.rank)
-    return gather_elements(x, broadcast(where(time < ends, ends - 1 - time, time), x.shape), time_axis)
+    return gather_elements(x, broadcast(where(apply("less", time, ends), ends - 1 - time, time), x.shape), time_axis)

@@ -9,7 +9,16 @@ import numpy as np
 from tvm_acl_fusion.frontend import dtypes
 from tvm_acl_fusion.frontend.limits import require
 from tvm_acl_fusion.frontend.node import Node
-from tvm_acl_fusion.frontend.primitives import broadcast, broadcasts_to, matmul, reduce, reshape, take, transpose
+from tvm_acl_fusion.frontend.primitives import (
+    broadcast,
+    broadcasts_to,
+    matmul,
+    move_axis,
+    reduce,
+    reshape,
+    take,
+    transpose,
+)
 from tvm_acl_fusion.frontend.tensor import Tensor
 
 
@@ -20,8 +29,9 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
 
 def gemm(node: Node) -> Tensor:
     a, b, addend = node.input(0), node.input(1), node.optional(2)
-    require(a.rank == b.rank == 2, f"it multiplies matrices, not {a.shape} by {b.shape}")
-    a, b = (transpose(x, (1, 0)) if node[flag] else x for x, flag in ((a, "transA"), (b, "transB")))
+    require(b.rank == 2 and (a.rank == 2 or node.version >= 29), f"it multiplies matrices, not {a.shape} by {b.shape}")
+    a = move_axis(a, a.rank - 1, a.rank - 2) if node["transA"] and a.rank > 1 else a
+    b = transpose(b, (1, 0)) if node["transB"] else b
     y = _scaled(matmul(a, b), node["alpha"])
     if addend is None or node["beta"] == 0:
         return y

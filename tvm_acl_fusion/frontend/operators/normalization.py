@@ -7,7 +7,7 @@ from tvm import relax
 
 from tvm_acl_fusion.frontend.limits import require
 from tvm_acl_fusion.frontend.node import Converter, Node
-from tvm_acl_fusion.frontend.operators.elementwise import absolute, power, reciprocal
+from tvm_acl_fusion.frontend.operators.elementwise import absolute, log1p, power, reciprocal
 from tvm_acl_fusion.frontend.operators.pooling import pool
 from tvm_acl_fusion.frontend.operators.reduction import position_of
 from tvm_acl_fusion.frontend.operators.shapes import as_matrix
@@ -107,7 +107,10 @@ def softmax(x: Tensor, axis: int) -> Tensor:
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted = x - reduce("max", x, [axis])
-    return shifted - apply("log", reduce("sum", apply("exp", shifted), [axis]))
+    # The largest term is exactly 1. Leaving it out of the sum keeps the digits of a probability near 1.
+    is_peak = apply("equal", shifted, 0)
+    ties = reduce("sum", cast(is_peak, x.dtype), [axis]) - 1
+    return shifted - log1p(reduce("sum", where(is_peak, 0, apply("exp", shifted)), [axis]) + ties)
 
 
 def hardmax(x: Tensor, axis: int) -> Tensor:

@@ -82,6 +82,11 @@ def max_pool(node: Node) -> list[Tensor]:
 def average_pool(node: Node) -> Tensor:
     x, with_padding = node.input(), bool(node["count_include_pad"])
     window = _window(node, needs_input=not with_padding)
+    overhangs = any(s.dilation > 1 and s.taps_within(-s.begin, s.size + s.end)[-1] < s.kernel for s in window)
+    require(
+        not (with_padding and overhangs),
+        "a dilated window ends past the padding with count_include_pad=1, and runtimes disagree on its divisor",
+    )
     if x.is_fusable and x.rank < 5:
         return _relax_pool("avg", x, window, count_include_pad=with_padding)
     counts = [s.taps_within(-s.begin, s.size + s.end) if with_padding else s.taps_within(0, s.size) for s in window]

@@ -7,7 +7,7 @@ import numpy as np
 from tvm import te, tirx
 
 from tvm_acl_fusion.frontend import dtypes
-from tvm_acl_fusion.frontend.limits import require
+from tvm_acl_fusion.frontend.limits import limit_comparisons, require
 from tvm_acl_fusion.frontend.node import Converter, Node
 from tvm_acl_fusion.frontend.operators.elementwise import absolute, is_inf
 from tvm_acl_fusion.frontend.primitives import identity_of, pad, positions, reduce, replaced, reshape
@@ -115,6 +115,8 @@ def _ranks(x: Tensor, axis: int, largest: bool) -> Tensor:
             return array.shape[axis] - 1 - np.flip(np.flip(array, axis).argsort(axis, "stable").argsort(axis), axis)
         return array.argsort(axis, "stable").argsort(axis)
 
+    if x.array is None:
+        limit_comparisons(x.size * x.shape[axis])
     return compute("rank", element, [x], x.shape, "int32", fold)
 
 

@@ -34,10 +34,10 @@ class _Axis:
         elif mode == "tf_half_pixel_for_nn":
             result = (index + 0.5) / self.scale
         elif mode == "align_corners":
-            result = index * last / (self.length - 1) if self.length > 1 else index
+            result = index * last / max(self.output - 1, 1)
         elif mode == "tf_crop_and_resize":
             start, end = self.region
-            result = last * (start + (end - start) * (index / (self.length - 1) if self.length > 1 else index + 0.5))
+            result = last * (start + (end - start) * (index / (self.output - 1) if self.output > 1 else index + 0.5))
         elif mode == "pytorch_half_pixel" and self.output == 1:
             result = index
         else:
@@ -95,7 +95,7 @@ def _nearest(coordinates: np.ndarray, rounding: str) -> np.ndarray:
     return getattr(np, rounding)(coordinates)
 
 
-def cubic_weight(distance: np.ndarray, a: float) -> np.ndarray:
+def _cubic_weight(distance: np.ndarray, a: float) -> np.ndarray:
     """Keys' cubic convolution kernel."""
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (distance - 1) * (distance - 2) ** 2
@@ -109,7 +109,7 @@ def _interpolate(node: Node, x: Tensor, axis: int, coordinates: np.ndarray, scal
     reach = math.ceil((2 if is_cubic else 1) / squeeze)
     taps = np.floor(coordinates)[:, None] + np.arange(1 - reach, 1 + reach)
     distance = abs(taps - coordinates[:, None]) * squeeze
-    weights = cubic_weight(distance, node["cubic_coeff_a"]) if is_cubic else np.maximum(1 - distance, 0)
+    weights = _cubic_weight(distance, node["cubic_coeff_a"]) if is_cubic else np.maximum(1 - distance, 0)
     if node.get("exclude_outside"):
         weights *= (taps >= 0) & (taps < x.shape[axis])
     weights /= weights.sum(1, keepdims=True)

@@ -8,7 +8,7 @@ from tvm_acl_fusion.frontend import dtypes, primitives
 from tvm_acl_fusion.frontend.limits import checked_shape, require
 from tvm_acl_fusion.frontend.node import Node
 from tvm_acl_fusion.frontend.primitives import broadcast, positions, replaced, reshape, select, take, transpose
-from tvm_acl_fusion.frontend.tensor import Tensor, apply, constant, from_proto, full, where
+from tvm_acl_fusion.frontend.tensor import Tensor, apply, constant, from_proto, where
 
 
 def literal(node: Node) -> Tensor:
