@@ -1,0 +1,48 @@
+"""Operator fusion for Apache TVM: runs ONNX models on CPUs and OpenCL GPUs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tvm_acl_fusion.errors import Error, GraphError, InputError, ModelError, TargetError
+
+if TYPE_CHECKING:
+    from tvm_acl_fusion import backend
+    from tvm_acl_fusion.compiler.model import compile
+    from tvm_acl_fusion.compiler.pipeline import pipeline
+    from tvm_acl_fusion.graph.builder import OperatorGraph
+    from tvm_acl_fusion.graph.workload import Workload
+    from tvm_acl_fusion.runtime.compiled import CompiledModel
+    from tvm_acl_fusion.session import InferenceSession
+
+__all__ = [
+    "CompiledModel",
+    "Error",
+    "GraphError",
+    "InferenceSession",
+    "InputError",
+    "ModelError",
+    "OperatorGraph",
+    "TargetError",
+    "Workload",
+    "backend",
+    "compile",
+    "pipeline",
+]
+
+# Imported on first use: a board has neither onnx nor TVM's compiler, and tvm itself imports this package.
+_HOMES = {
+    "CompiledModel": "runtime.compiled",
+    "InferenceSession": "session",
+    "OperatorGraph": "graph.builder",
+    "Workload": "graph.workload",
+    "compile": "compiler.model",
+    "pipeline": "compiler.pipeline",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "backend":
+        return importlib.import_module(f"{__name__}.backend")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

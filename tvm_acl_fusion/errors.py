@@ -19,3 +19,8 @@ class GraphError(Error):
 
 class TargetError(Error):
     """The target is unknown, or this machine cannot build for it or run it."""
+
+
+def reason_of(error: BaseException) -> str:
+    """The first line of another library's error, without its trace."""
+    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)

@@ -1,0 +1,257 @@
+"""Keeps activations channels-last from the first conv to the last.
+
+Each tensor is followed together with the arrangement of its axes in memory. A transpose only changes that
+note, operators that work in any arrangement take the one that they find, and data moves only when an operator
+needs an arrangement that nobody has made yet.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tvm import ir, relax
+from tvm.relax import op as R
+
+from relay_patterns.blocks import (
+    Expr,
+    Writer,
+    attributes,
+    constant,
+    constant_of,
+    dtype_of,
+    ints,
+    is_output,
+    op_name,
+    reads,
+    shape_of,
+    traced,
+    with_args,
+)
+from relay_patterns.canonical import RESHAPES, window_attributes
+from relay_patterns.table import SIMPLE_OPERATORS
+from schedules.vocabulary import Shape
+
+# For each axis in memory, the model's axis that it holds, or None for one more of size 1.
+# Axes of size 1 need not appear.
+Axes = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class _Placed:
+    data: Expr
+    axes: Axes
+
+
+def _static(expr: Expr) -> Shape:
+    shape = shape_of(expr)
+    assert shape is not None
+    return shape
+
+
+def _sizes(shape: Shape, axes: Axes) -> Shape:
+    return tuple(1 if axis is None else shape[axis] for axis in axes)
+
+
+def _long_axes(shape: Shape, axes: Sequence[int | None]) -> list[int]:
+    return [axis for axis in axes if axis is not None and shape[axis] != 1]
+
+
+class _Propagator(Writer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.placed: dict[relax.Var, _Placed] = {}
+        self._made: dict[tuple[Expr, Shape, Shape], Expr] = {}
+
+    def find(self, expr: Expr) -> _Placed:
+        return self.placed.get(expr) or _Placed(expr, tuple(range(len(_static(expr)))))
+
+    def place(self, expr: Expr, axes: Axes, reader: Expr) -> Expr:
+        """The data of `expr` in the arrangement `axes`."""
+        placed, shape = self.find(expr), _static(expr)
+        # First the wanted rank with the long axes in their present order, then the wanted order.
+        present, wanted = _long_axes(shape, placed.axes), _long_axes(shape, axes)
+        places = [i for i, axis in enumerate(axes) if axis in wanted]
+        before, order = list(axes), list(range(len(axes)))
+        for position, axis in zip(places, present, strict=True):
+            before[position] = axis
+            order[axes.index(axis)] = position
+        data, sizes = placed.data, _sizes(shape, tuple(before))
+        if sizes == _static(data) and present == wanted:
+            return data
+        if (values := constant_of(data)) is not None:
+            return constant(values.reshape(sizes).transpose(order))
+        key = (data, sizes, tuple(order))
+        if key not in self._made:
+            data = data if sizes == _static(data) else self.emit(traced(R.reshape(data, sizes), reader))
+            self._made[key] = data if present == wanted else self.emit(traced(R.permute_dims(data, order), reader))
+        return self._made[key]
+
+    def restore(self, var: relax.Var, reader: Expr) -> None:
+        """Binds the model's own variable, for a reader that knows nothing of arrangements."""
+        if var in self.placed and var not in self.values:
+            self.emit(self.place(var, tuple(range(len(_static(var)))), reader), var)
+
+    def holding(self, expr: Expr, needed: Sequence[int]) -> Axes:
+        """The present arrangement of `expr` if it has all these axes, or else the model's."""
+        axes = self.find(expr).axes
+        return axes if set(needed) <= set(axes) else tuple(range(len(_static(expr))))
+
+    def result(self, new: Expr, old: Expr, axes: Axes) -> _Placed:
+        return _Placed(self.emit(traced(new, old)), axes)
+
+
+def _windowed(writer: _Propagator, call: Expr) -> _Placed | None:
+    """Convs, pools and resize: these are what make the data channels-last."""
+    name, x = str(op_name(call)), call.args[0]
+    if name == "image.resize2d":
+        kept = ("method", "coordinate_transformation_mode", "rounding_method", "cubic_alpha", "cubic_exclude")
+        settings = attributes(call, *kept, "roi", "extrapolation_value", "out_dtype", "layout")
+        operator = R.image.resize2d
+    else:
+        settings, operator = window_attributes(call), getattr(R.nn, name.removeprefix("nn."))
+    layouts = {key: str(value) for key, value in settings.items() if key in ("layout", "data_layout", "out_layout")}
+    if len(set(layouts.values())) > 1 or dtype_of(x) != "float32" or len(layout := layouts.popitem()[1]) != 4:
+        return None
+    axes = tuple(layout.index(axis) for axis in "NHWC")
+    settings |= {key: "NHWC" for key in ("layout", "data_layout", "out_layout") if key in settings}
+    for arg in call.args[1:]:
+        writer.restore(arg, call)
+    return writer.result(operator(writer.place(x, axes, call), *call.args[1:], **settings), call, axes)
+
+
+def _elementwise(writer: _Propagator, call: Expr) -> _Placed:
+    """Follows its largest operand, and among equals one that is rearranged."""
+    shape = _static(call)
+    tensors = [arg for arg in call.args if isinstance(arg.ty, relax.TensorType)]
+
+    def shifted(axes: Axes, by: int) -> Axes:
+        return tuple(None if axis is None or axis + by < 0 else axis + by for axis in axes)
+
+    def weight(arg: Expr) -> tuple[bool, int, bool]:
+        return (
+            constant_of(arg) is None,
+            math.prod(_static(arg)),
+            writer.find(arg).axes != tuple(range(len(_static(arg)))),
+        )
+
+    lead = max(tensors, key=weight)
+    axes = shifted(writer.find(lead).axes, len(shape) - len(_static(lead)))
+    if not set(_long_axes(shape, range(len(shape)))) <= set(axes):
+        axes = tuple(range(len(shape)))
+    args = [
+        writer.place(arg, shifted(axes, len(_static(arg)) - len(shape)), call) if shape_of(arg) else arg
+        for arg in call.args
+    ]
+    for arg in args:
+        writer.restore(arg, call)
+    return writer.result(with_args(call, args), call, axes)
+
+
+def _transpose(writer: _Propagator, call: Expr) -> _Placed:
+    rank, placed = len(_static(call)), writer.find(call.args[0])
+    order = list(reversed(range(rank))) if call.attrs.axes is None else [axis % rank for axis in ints(call.attrs.axes)]
+    return _Placed(placed.data, tuple(None if axis is None else order.index(axis) for axis in placed.axes))
+
+
+def _reshape(writer: _Propagator, call: Expr) -> _Placed:
+    """Pairs up runs of axes that hold the same elements before and after, and keeps the runs in their present order."""
+    x = call.args[0]
+    before, after, placed = _static(x), _static(call), writer.find(x)
+    old, new = _long_axes(before, range(len(before))), _long_axes(after, range(len(after)))
+    if len(old) == len(new) and _sizes(before, tuple(old)) == _sizes(after, tuple(new)):
+        renamed: dict[int | None, int] = dict(zip(old, new, strict=True))
+        return _Placed(placed.data, tuple(renamed.get(axis) for axis in placed.axes))
+    runs = []
+    while old:
+        run = [old.pop(0)], [new.pop(0)]
+        while (gap := math.prod(before[i] for i in run[0]) - math.prod(after[i] for i in run[1])) != 0:
+            run[gap > 0].append((new if gap > 0 else old).pop(0))
+        runs.append(run)
+    runs.sort(key=lambda run: placed.axes.index(run[0][-1]))
+    source, axes = (tuple(axis for run in runs for axis in run[side]) for side in (0, 1))
+    # With its axes of size 1 in front, the result has the rank that the model's next operator wants.
+    axes = (*(axis for axis, size in enumerate(after) if size == 1), *axes)
+    return writer.result(R.reshape(writer.place(x, source, call), _sizes(after, axes)), call, axes)
+
+
+def _concat(writer: _Propagator, call: Expr) -> _Placed | None:
+    if not isinstance(call.args[0], ir.Tuple) or call.attrs.axis is None:
+        return None
+    parts, shape = list(call.args[0].fields), _static(call)
+    axis = call.attrs.axis % len(shape)
+    lead = max(parts, key=lambda part: (constant_of(part) is None, math.prod(_static(part))))
+    axes = writer.holding(lead, [axis])
+    return writer.result(R.concat([writer.place(part, axes, call) for part in parts], axes.index(axis)), call, axes)
+
+
+def _along_axes(writer: _Propagator, call: Expr) -> _Placed | None:
+    """Slices, pads, softmax and reductions work in any arrangement, once their axes are renumbered."""
+    name, x = op_name(call), call.args[0]
+    rank = len(_static(x))
+    if name == "strided_slice":
+        if not all(isinstance(arg, ir.Tuple) for arg in call.args[1:]):
+            return None
+        used = ints(call.args[1].fields)
+    elif name == "nn.pad":
+        widths = ints(call.attrs.pad_width)
+        used = tuple(axis for axis in range(rank) if any(widths[2 * axis : 2 * axis + 2]))
+    else:
+        axis = call.attrs.axis
+        used = (axis,) if isinstance(axis, int) else tuple(range(rank)) if axis is None else ints(axis)
+    used = tuple(axis % rank for axis in used)
+    axes = writer.holding(x, used)
+    data, moved = writer.place(x, axes, call), [axes.index(axis) for axis in used]
+    if name == "strided_slice":
+        new = R.strided_slice(data, moved, *call.args[2:], assume_inbound=call.attrs.assume_inbound)
+    elif name == "nn.pad":
+        pairs = [width for axis in axes for width in ((0, 0) if axis is None else widths[2 * axis : 2 * axis + 2])]
+        new = R.nn.pad(data, pairs, call.attrs.pad_mode, call.attrs.pad_value)
+    elif name == "nn.softmax":
+        new = R.nn.softmax(data, moved[0])
+    elif not used:
+        return None
+    else:
+        new = getattr(R, str(name))(data, sorted(moved), keepdims=True)
+        if not call.attrs.keepdims:
+            left: list[int | None] = [axis for axis in range(rank) if axis not in used]
+            axes = tuple(left.index(axis) if axis in left else None for axis in axes)
+    return writer.result(new, call, axes)
+
+
+_RULES: dict[str | None, Callable[[_Propagator, Expr], _Placed | None]] = {
+    **dict.fromkeys(
+        ("nn.conv2d", "nn.conv2d_transpose", "nn.max_pool2d", "nn.avg_pool2d", "image.resize2d"), _windowed
+    ),
+    **dict.fromkeys(SIMPLE_OPERATORS, _elementwise),
+    **dict.fromkeys(RESHAPES, _reshape),
+    **dict.fromkeys(("strided_slice", "nn.pad", "nn.softmax", "mean", "max", "sum"), _along_axes),
+    "permute_dims": _transpose,
+    "concat": _concat,
+}
+
+
+def _is_regular(call: Expr) -> bool:
+    """Whether its tensors are all of known size, and none is empty."""
+    operands = [part for arg in call.args for part in (arg.fields if isinstance(arg, ir.Tuple) else [arg])]
+    shapes = [shape_of(expr) for expr in [call, *operands] if isinstance(expr.ty, relax.TensorType)]
+    return all(shape is not None and 0 not in shape for shape in shapes) and bool(shape_of(call))
+
+
+def to_channels_last(block: relax.DataflowBlock) -> relax.DataflowBlock:
+    writer = _Propagator()
+    for binding in block.bindings:
+        value, placed = binding.value, None
+        if isinstance(binding, relax.VarBinding):
+            if isinstance(value, relax.Var):
+                placed = writer.placed.get(value)
+            elif (rule := _RULES.get(op_name(value))) and _is_regular(value):
+                placed = rule(writer, value)
+        if placed is None:
+            for var in reads(binding):
+                writer.restore(var, value)
+            writer.keep(binding)
+        else:
+            writer.placed[binding.var] = placed
+            if is_output(binding.var):
+                writer.restore(binding.var, value)
+    return writer.finish()

@@ -1,0 +1,104 @@
+"""What the kernels that CPU and GPU share ask of each."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from tvm import tirx
+
+from schedules.definitions.contraction import Axis, Contraction, broadcast_strides
+from schedules.indexing import Expr, offset_of
+from schedules.kernel import Config, Kernel
+from schedules.math import Math
+from schedules.tir import Argument
+from schedules.vocabulary import Epilogue
+
+Rows = Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]  # like `Contraction.row`
+
+
+class Point(NamedTuple):
+    """`lanes` adjacent columns of one row, within one segment of the columns."""
+
+    row: Expr
+    column: Expr
+    lanes: int
+    segment: int = 0
+
+
+class Span(NamedTuple):
+    """`count` adjacent pixels of one output row."""
+
+    start: Expr
+    count: int
+    reads: Callable[[int], Expr]  # whether the input pixel this far right of the span's first is in the image
+    writes: Callable[[int], Expr]  # whether this pixel of the span is in the output
+
+
+class Backend(ABC):
+    math: type[Math]
+
+    @abstractmethod
+    def load(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
+        """`lanes` values, from a column that is a multiple of `lanes`."""
+
+    @abstractmethod
+    def store(self, tensor: Argument, offset: Expr, value: Expr) -> None: ...
+
+    @abstractmethod
+    def evaluate(self, epilogue: Epilogue, root: Expr, inputs: Sequence[Expr]) -> list[Expr]:
+        """The epilogue's results for a vector of the root's."""
+
+    @abstractmethod
+    def points(self, rows: int, widths: Sequence[int]) -> Iterator[Point]:
+        """Covers every row and, for each width, that many columns, in parallel."""
+
+    @abstractmethod
+    def spans(self, rows: int, width: Axis, channels: int, config: Config) -> Iterator[tuple[Point, Span]]:
+        """Covers every output row in spans of pixels and vectors of channels, in parallel."""
+
+    @abstractmethod
+    def window_rows(self, height: Axis, output_y: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """Covers the rows of a window: the kernel's row, the input's row, and whether that is in the image."""
+
+    @abstractmethod
+    def contract(
+        self,
+        contraction: Contraction,
+        config: Config,
+        source: Argument,
+        weights: Argument,
+        sink: "Sink",
+        rows: Rows | None,
+    ) -> None:
+        """Emits a contraction. `rows`, if given, finds the input's rows in place of the contraction's arithmetic."""
+
+    @abstractmethod
+    def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
+        """The default schedule: for any function that TE makes, ours or TVM's."""
+
+    @abstractmethod
+    def schedule_rows(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
+        """The schedule for a function that reduces each row and then rewrites it."""
+
+
+class Sink:
+    """Applies the epilogue to a root's results while they are in registers, and stores what it gives."""
+
+    def __init__(self, backend: Backend, kernel: Kernel, arguments: Sequence[Argument]) -> None:
+        self.backend, self.epilogue = backend, kernel.epilogue
+        self.space = self.epilogue.outputs[0].shape
+        first_output = len(arguments) - len(self.epilogue.outputs)
+        self.inputs, self.outputs = arguments[len(kernel.inputs) : first_output], arguments[first_output:]
+
+    def _locate(self, tensor: Argument, row: Expr, column: Expr) -> tuple[Expr, int]:
+        *outer, step = broadcast_strides(tensor.info, len(self.space))
+        return tensor.info.offset + offset_of(row, self.space[:-1], outer) + column * step, step
+
+    def put(self, row: Expr, column: Expr, value: Expr, lanes: int) -> None:
+        """`row` counts over all axes of the output but the last."""
+        operands = []
+        for tensor in self.inputs:
+            offset, step = self._locate(tensor, row, column)
+            operands.append(self.backend.load(tensor, offset, lanes, step))
+        for tensor, result in zip(self.outputs, self.backend.evaluate(self.epilogue, value, operands), strict=True):
+            self.backend.store(tensor, self._locate(tensor, row, column)[0], result)

@@ -1,0 +1,74 @@
+"""The CPU back end: explicit vectors, and one parallel loop a kernel."""
+
+from collections.abc import Iterator, Sequence
+
+from tvm import tirx
+
+from schedules.backend import Backend, Point, Rows, Sink, Span
+from schedules.cpu import contraction as nests
+from schedules.cpu import default
+from schedules.cpu.rows import row_spans, vectors, window_rows
+from schedules.definitions.contraction import Axis, Contraction, Convolution
+from schedules.epilogue import evaluate
+from schedules.indexing import Expr, filled, lanes_of
+from schedules.kernel import Config, CpuConfig
+from schedules.math import PolynomialMath
+from schedules.targets import CpuTarget
+from schedules.tir import Argument, let, loop
+from schedules.vocabulary import Epilogue
+
+
+class Cpu(Backend):
+    math = PolynomialMath
+
+    def __init__(self, target: CpuTarget) -> None:
+        self.target = target
+
+    def load(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
+        if lanes == 1 or stride == 0:
+            return filled(tensor[offset], lanes)
+        return tensor[tirx.Ramp(tirx.convert(offset), stride, lanes)]
+
+    def store(self, tensor: Argument, offset: Expr, value: Expr) -> None:
+        lanes = lanes_of(value)
+        tensor[offset if lanes == 1 else tirx.Ramp(tirx.convert(offset), 1, lanes)] = value
+
+    def evaluate(self, epilogue: Epilogue, root: Expr, inputs: Sequence[Expr]) -> list[Expr]:
+        return evaluate(epilogue, root, inputs, self.math(let), lanes_of(root))
+
+    def points(self, rows: int, widths: Sequence[int]) -> Iterator[Point]:
+        with loop(rows, "row", parallel=True) as row:
+            for segment, width in enumerate(widths):
+                for column, lanes in vectors(width, self.target.lanes):
+                    yield Point(row, column, lanes, segment)
+
+    def spans(self, rows: int, width: Axis, channels: int, config: Config) -> Iterator[tuple[Point, Span]]:
+        with loop(rows, "row", parallel=True) as row:
+            for span in row_spans(width, config.m0):
+                for column, lanes in vectors(channels, config.n0):
+                    yield Point(row, column, lanes), span
+
+    def window_rows(self, height: Axis, output_y: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+        return ((r, y, True) for r, y in window_rows(height, output_y))
+
+    def contract(
+        self,
+        contraction: Contraction,
+        config: Config,
+        source: Argument,
+        weights: Argument,
+        sink: Sink,
+        rows: Rows | None,
+    ) -> None:
+        assert isinstance(config, CpuConfig)
+        nest = nests.Nest(contraction, config, min(self.target.lanes, config.n0), source, weights, sink)
+        if rows is None and isinstance(contraction, Convolution) and not contraction.is_pointwise:
+            nest.sweep_rows(contraction)
+        else:
+            nest.follow_pointers(rows or contraction.row)
+
+    def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
+        return default.schedule(function, self.target)
+
+    def schedule_rows(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
+        return default.schedule_rows(function, self.target)

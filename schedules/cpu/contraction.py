@@ -1,0 +1,153 @@
+"""Convs and matrix products on the CPU.
+
+parallel for group, block of tiles, panel of weights, tile in the block:
+    sums[m0][n0] = 0                                  in registers
+    for tap, k:  sums += broadcast(input) × panel     the next panel is prefetched meanwhile
+    epilogue
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+
+from tvm import ir, tirx
+
+from schedules.backend import Rows, Sink
+from schedules.cpu.rows import row_spans, window_rows
+from schedules.definitions.contraction import Contraction, Convolution, pixel_offset
+from schedules.indexing import Expr, ceil_div, filled, unravel
+from schedules.kernel import CpuConfig
+from schedules.tir import Argument, Array, Tile, let, loop, pragma, run, tile_sizes, when
+
+# TIR cannot choose between two pointers. LLVM inlines this.
+_CHOOSE = """
+define ptr @choose_pointer(i1 %condition, ptr %yes, ptr %no) {
+  %chosen = select i1 %condition, ptr %yes, ptr %no
+  ret ptr %chosen
+}
+"""
+_CACHE_LINE = 16  # float32 values
+
+
+@dataclass
+class _Work:
+    """One tile's share: where it is, and which weights it reads and prefetches."""
+
+    group: Expr
+    tile: Expr
+    column: Expr
+    width: int
+    panel_start: Expr
+    prefetch_start: Expr
+
+
+@dataclass
+class Nest:
+    contraction: Contraction
+    config: CpuConfig
+    lanes: int
+    source: Argument
+    weights: Argument
+    sink: Sink
+
+    def follow_pointers(self, rows: Rows) -> None:
+        """A tile is any m0 consecutive rows. For each tap, each has a pointer: into the input, or to zeros."""
+        contraction, m0 = self.contraction, self.config.m0
+        with pragma("import_llvm", _CHOOSE):
+            for work in self._share_out(ceil_div(contraction.rows, m0)):
+                padded = rows(work.group, tirx.Var("m", "int32"), tirx.Var("tap", "int32"))[1] is not True
+                zeros = self._zeros() if padded else None
+                for height in tile_sizes(work.tile, contraction.rows, m0):
+                    tile = Tile(height, ceil_div(work.width, self.lanes), self.lanes)
+                    with loop(contraction.taps, "tap") as tap:
+                        readers = {
+                            m: self._reader(*rows(work.group, work.tile * m0 + m, tap), zeros) for m in range(height)
+                        }
+                        self._multiply(tile, work, tap * contraction.depth, contraction.depth, readers)
+                    self._finish(tile, work, work.tile * m0)
+
+    def sweep_rows(self, conv: Convolution) -> None:
+        """A tile is m0 pixels of one output row, read at fixed distances from one pointer. Padding is skipped."""
+        height, width, pixel = conv.height, conv.width, conv.source.strides[2]
+        for work in self._share_out(conv.pixels[0] * height.outputs):
+            batch, output_y = unravel(work.tile, conv.pixels[:2])
+            for span in row_spans(width, self.config.m0):
+                tile = Tile(span.count, ceil_div(work.width, self.lanes), self.lanes)
+                pixels_by_tap = [
+                    [m for m in range(span.count) if span.reads(m * width.stride + s * width.dilation)]
+                    for s in range(width.kernel)
+                ]
+                for r, y in window_rows(height, output_y):
+                    first_tap = 0
+                    for pixels, run_of_taps in groupby(pixels_by_tap):
+                        taps = len(list(run_of_taps))
+                        with loop(taps, "s") as nth:
+                            s = first_tap + nth
+                            x = width.source(span.start, s)
+                            first = let(pixel_offset(conv.source, batch, y, x) + conv.group_offset(work.group), "first")
+                            readers = {m: self._reader(first + m * width.stride * pixel) for m in pixels}
+                            self._multiply(tile, work, (r * width.kernel + s) * conv.depth, conv.depth, readers)
+                        first_tap += taps
+                self._finish(tile, work, work.tile * width.outputs + span.start)
+
+    def _share_out(self, tiles: int) -> Iterator[_Work]:
+        """Threads take consecutive runs of the work, so each keeps a panel or a block in its own cache."""
+        contraction, n0 = self.contraction, self.config.n0
+        block = min(self.config.block, tiles)
+        panels, depth = ceil_div(contraction.columns, n0), contraction.taps * contraction.depth
+        sizes = (contraction.groups, ceil_div(tiles, block), panels, block)
+        self._prefetch_step = ceil_div(n0, block) if block * _CACHE_LINE >= n0 else 0
+        with loop(sizes[0] * sizes[1] * panels * block, "item", parallel=True) as item:
+            group, outer, panel, inner = (let(digit) for digit in unravel(item, sizes))
+            tile, start = let(outer * block + inner, "tile"), let((group * panels + panel) * (depth * n0), "panel")
+            with when(tiles % block == 0 or tile < tiles):
+                for width in tile_sizes(panel, contraction.columns, n0):
+                    ahead = start + depth * n0 + inner * (depth * self._prefetch_step)
+                    yield _Work(group, tile, panel * n0, width, start, ahead)
+
+    def _zeros(self) -> Array:
+        count = self.contraction.depth if self.contraction.step == 1 else 1
+        zeros = Array.allocate("zeros", count)
+        with loop(count // self.lanes, "i") as i, when(count >= self.lanes):
+            zeros[tirx.Ramp(tirx.convert(i * self.lanes), 1, self.lanes)] = filled(0.0, self.lanes)
+        for i in range(count - count % self.lanes, count):
+            zeros[i] = filled(0.0, 1)
+        return zeros
+
+    def _reader(self, offset: Expr, exists: Expr = True, zeros: Array | None = None) -> Callable[[Expr], Expr]:
+        """Reads the k-th value of one row of the input."""
+        step, offset = self.contraction.step, let(offset, "row")
+        if exists is True or zeros is None:
+            return lambda k: self.source[offset + k * step]
+        exists, inside = let(tirx.convert(exists), "exists"), self.source.address(offset)
+        operands = [ir.StringImm("choose_pointer"), exists, inside, zeros.address(0)]
+        pointer = let(ir.Call("tirx.call_pure_extern", operands, ret_ty=inside.ty), "pointer")
+        row = Array.at("values", pointer, self.contraction.depth * step)
+        stride = 1 if step == 1 else let(tirx.Select(exists, step, 0))
+        return lambda k: row[k * stride]
+
+    def _multiply(
+        self, tile: Tile, work: _Work, first: Expr, depth: int, readers: Mapping[int, Callable[[Expr], Expr]]
+    ) -> None:
+        if not readers:
+            return
+        with loop(depth, "k") as k:
+            start = work.panel_start + (first + k) * self.config.n0
+            weights = [
+                let(self.sink.backend.load(self.weights, start + v * self.lanes, self.lanes), "w")
+                for v in range(tile.vectors)
+            ]
+            if self._prefetch_step:
+                address = self.weights.address(work.prefetch_start + (first + k) * self._prefetch_step)
+                run(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1))  # a read of data, into L2
+            for m, read in readers.items():
+                tile.accumulate(m, read(k), weights)
+
+    def _finish(self, tile: Tile, work: _Work, first_row: Expr) -> None:
+        for m in range(tile.rows):
+            row, column, exists = self.contraction.result(work.group, first_row + m)
+            with when(exists):
+                for v in range(tile.vectors):
+                    lanes = min(self.lanes, work.width - v * self.lanes)
+                    value = tile[m, v] if lanes == self.lanes else tirx.Shuffle([tile[m, v]], list(range(lanes)))
+                    self.sink.put(row, column + work.column + v * self.lanes, value, lanes)

@@ -1,0 +1,1 @@
+"""What kernels compute, for every back end."""

@@ -1,0 +1,52 @@
+"""The depthwise conv, for both back ends.
+
+for row, span of pixels, vector of channels:      the back end's own order
+    for row of the kernel:
+        load its weights, and each input pixel once, for all the outputs that use it
+    epilogue
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from schedules.backend import Backend, Point, Sink
+from schedules.definitions.contraction import pixel_offset, window_axes
+from schedules.indexing import Expr, all_of, guarded
+from schedules.kernel import Kernel
+from schedules.tir import Argument, Tile, let, when
+
+
+def depthwise(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -> None:
+    assert kernel.config
+    source, weights, sink = arguments[0], arguments[1], Sink(backend, kernel, arguments)
+    height, width = window_axes(kernel.problem)
+    batch, _, _, channels = kernel.problem.output.shape
+    multiplier, step = channels // source.info.shape[3], source.info.strides[3]
+
+    def load_pixel(offset: Expr, point: Point) -> Expr:
+        if multiplier == 1 or point.lanes == 1:
+            return backend.load(source, offset + point.column // multiplier * step, point.lanes, step)
+        return source[offset + tirx.Ramp(tirx.convert(point.column), 1, point.lanes) // multiplier * step]
+
+    for point, span in backend.spans(batch * height.outputs, width, channels, kernel.config):
+        uses = defaultdict(list)
+        for pixel in range(span.count):
+            for s in range(width.kernel):
+                uses[pixel * width.stride + s * width.dilation].append((pixel, s))
+        tile = Tile(span.count, 1, point.lanes)
+        for r, y, row_exists in backend.window_rows(height, point.row % height.outputs):
+            first = let(pixel_offset(source.info, point.row // height.outputs, y, width.source(span.start, 0)), "first")
+            taps = [
+                let(backend.load(weights, (r * width.kernel + s) * channels + point.column, point.lanes), "w")
+                for s in range(width.kernel)
+            ]
+            for distance in sorted(uses):
+                if (exists := all_of(row_exists, span.reads(distance))) is not False:
+                    value = let(guarded(exists, load_pixel(first + distance * source.info.strides[2], point)))
+                    for pixel, s in uses[distance]:
+                        tile.accumulate(pixel, value, [taps[s]])
+        for pixel in range(span.count):
+            with when(span.writes(pixel)):
+                sink.put(point.row * width.outputs + span.start + pixel, point.column, tile[pixel, 0], point.lanes)

@@ -1,0 +1,77 @@
+"""From a kernel's description to its scheduled function."""
+
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from schedules import winograd
+from schedules.backend import Backend, Sink
+from schedules.concat import concat
+from schedules.cpu import Cpu
+from schedules.definitions import computes
+from schedules.definitions.contraction import Convolution, contraction_of
+from schedules.depthwise import depthwise
+from schedules.gpu import Gpu
+from schedules.indexing import Expr
+from schedules.kernel import Kernel
+from schedules.targets import CpuTarget, Target
+from schedules.tir import Argument, function
+from schedules.vocabulary import Concat, DepthwiseConv2d, LayerNorm, Pool2d, Reduce, Resize, Softmax
+
+
+def backend_for(target: Target) -> Backend:
+    return Cpu(target) if isinstance(target, CpuTarget) else Gpu(target)
+
+
+def _contract(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -> None:
+    assert kernel.config
+    contraction = contraction_of(kernel.problem, kernel.role)
+
+    def look_up(g: Expr, m: Expr, tap: Expr) -> tuple[Expr, Expr]:
+        assert isinstance(contraction, Convolution)
+        table = arguments[2]
+        _, taps, m0 = table.info.shape
+        offset = table[(m // m0 * taps + tap) * m0 + m % m0]
+        return offset + contraction.group_offset(g), offset >= 0
+
+    rows = look_up if kernel.role == "indirect" else None
+    backend.contract(contraction, kernel.config, arguments[0], arguments[1], Sink(backend, kernel, arguments), rows)
+
+
+# By role, or for the role "root" by the type of the operator.
+_TE_COMPUTES: dict[object, Callable[[computes.Operands], computes.Element | None]] = {
+    "elementwise": computes.elementwise,
+    "pack_weights": computes.pack_weights,
+    "pack_depthwise_weights": computes.pack_depthwise_weights,
+    "indirection_table": computes.indirection_table,
+    "gather_windows": computes.gather_windows,
+    "partial_reduce": computes.partial_reduce,
+    Pool2d: computes.pool,
+    Reduce: computes.reduce,
+    Resize: computes.resize,
+    Softmax: computes.softmax,
+    LayerNorm: computes.layer_norm,
+}
+_TIR_NESTS: dict[object, Callable[[Kernel, Backend, Sequence[Argument]], None]] = {
+    "direct": _contract,
+    "indirect": _contract,
+    "gemm": _contract,
+    "winograd_weights": winograd.transform_weights,
+    "winograd_input": winograd.transform_input,
+    "winograd_gemm": _contract,
+    "winograd_output": winograd.transform_output,
+    DepthwiseConv2d: depthwise,
+    Concat: concat,
+}
+
+
+def generate(kernel: Kernel, target: Target) -> tirx.PrimFunc:
+    backend = backend_for(target)
+    key = type(kernel.problem.op) if kernel.role == "root" else kernel.role
+    if key in _TE_COMPUTES:
+        schedule = backend.schedule_rows if key in (Softmax, LayerNorm) else backend.schedule
+        made = [schedule(computes.define(kernel, _TE_COMPUTES[key], backend.math))]
+    else:
+        with function(kernel.arguments, made := []) as arguments:
+            _TIR_NESTS[key](kernel, backend, arguments)
+    return made[0].with_attr("global_symbol", kernel.name)

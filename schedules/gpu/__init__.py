@@ -1,0 +1,108 @@
+"""The OpenCL back end: a thread for each tile, and 128-bit accesses wherever they are aligned."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tvm import tirx
+
+from schedules.backend import Backend, Point, Rows, Sink, Span
+from schedules.definitions.contraction import Axis, Contraction, is_aligned
+from schedules.epilogue import evaluate
+from schedules.gpu import default
+from schedules.gpu.contraction import Nest
+from schedules.gpu.opencl import VECTOR, lane, load_aligned, pack, store_aligned, work_groups
+from schedules.indexing import Expr, ceil_div, lanes_of, unravel, within
+from schedules.kernel import Config, GpuConfig
+from schedules.math import Math
+from schedules.targets import GpuTarget
+from schedules.tir import Argument, let, when
+from schedules.vocabulary import Epilogue
+
+
+class Gpu(Backend):
+    math = Math
+
+    def __init__(self, target: GpuTarget) -> None:
+        self.target = target
+
+    def load(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
+        if lanes > 1 and stride == 1 and tensor.info.dtype == "float32" and is_aligned(tensor.info, lanes):
+            return load_aligned(tensor, offset, lanes)
+        return pack([tensor[offset + i * stride] for i in range(lanes)])
+
+    def store(self, tensor: Argument, offset: Expr, value: Expr) -> None:
+        lanes = lanes_of(value)
+        if lanes > 1 and tensor.info.dtype == "float32" and is_aligned(tensor.info, lanes):
+            store_aligned(tensor, offset, value)
+        else:
+            for i in range(lanes):
+                tensor[offset + i] = lane(value, i)
+
+    def evaluate(self, epilogue: Epilogue, root: Expr, inputs: Sequence[Expr]) -> list[Expr]:
+        """Lane by lane, because OpenCL's vectors have −1 for true where TVM expects 1."""
+        root, *inputs = (let(value) for value in (root, *inputs))
+        by_lane = [
+            evaluate(epilogue, lane(root, i), [lane(value, i) for value in inputs], self.math(let))
+            for i in range(lanes_of(root))
+        ]
+        return [pack(values) for values in zip(*by_lane, strict=True)]
+
+    @contextmanager
+    def _threads(self, count: int) -> Iterator[Expr]:
+        size = default.work_group_size(count, self.target)
+        with work_groups(ceil_div(count, size), size) as (group, thread):
+            index = let(group * size + thread, "index")
+            with when(count % size == 0 or index < count):
+                yield index
+
+    def points(self, rows: int, widths: Sequence[int]) -> Iterator[Point]:
+        total = sum(widths)
+        plenty = rows * total >= VECTOR * self.target.cores * self.target.work_group  # else threads matter more
+        lanes = VECTOR if plenty and all(width % VECTOR == 0 for width in widths) else 1
+        with self._threads(rows * total // lanes) as index:
+            row, vector = (let(digit) for digit in unravel(index, (rows, total // lanes)))
+            for segment, width in enumerate(widths):
+                start = sum(widths[:segment])
+                column = vector * lanes - start
+                with when(within(column, width, -start, total - start - 1)):
+                    yield Point(row, column, lanes, segment)
+
+    def spans(self, rows: int, width: Axis, channels: int, config: Config) -> Iterator[tuple[Point, Span]]:
+        m0, spans = config.m0, ceil_div(width.outputs, config.m0)
+        sizes = (rows, spans, channels // config.n0)
+        with self._threads(rows * spans * sizes[2]) as index:
+            row, span, vector = (let(digit) for digit in unravel(index, sizes))
+            first, last = width.source(span * m0, 0), width.source((spans - 1) * m0, 0)
+            yield (
+                Point(row, vector * config.n0, config.n0),
+                Span(
+                    span * m0,
+                    m0,
+                    lambda distance: within(first + distance, width.size, distance - width.padding, last + distance),
+                    lambda pixel: within(span * m0 + pixel, width.outputs, 0, (spans - 1) * m0 + pixel),
+                ),
+            )
+
+    def window_rows(self, height: Axis, output_y: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """Unrolled, with no branch, so that a thread's loads are all in flight at once."""
+        for r in range(height.kernel):
+            y = let(height.source(output_y, r), "y")
+            yield r, y, within(y, height.size, height.source(0, r), height.source(height.outputs - 1, r))
+
+    def contract(
+        self,
+        contraction: Contraction,
+        config: Config,
+        source: Argument,
+        weights: Argument,
+        sink: Sink,
+        rows: Rows | None,
+    ) -> None:
+        assert isinstance(config, GpuConfig)
+        Nest(contraction, config, source, weights, sink, rows or contraction.row).emit()
+
+    def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
+        return default.schedule(function, self.target)
+
+    def schedule_rows(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
+        return default.schedule_rows(function, self.target)

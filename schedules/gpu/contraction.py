@@ -1,0 +1,192 @@
+"""Convs and matrix products on the GPU.
+
+work-group for group, panel of weights, block of rows:
+    thread for slice of the reduction, rows, columns:
+        sums[m0][n0] = 0                                 in registers
+        for step:  sums += rows[m0][k0] × panel[k0][n0]  from global memory, or staged through local memory
+        add up the slices through local memory, if there are several
+        epilogue
+
+A thread's rows and vectors are interleaved with its neighbours', so that a warp's accesses are adjacent.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from tvm import tirx
+
+from schedules.backend import Rows, Sink
+from schedules.definitions.contraction import Contraction
+from schedules.gpu.opencl import VECTOR, barrier, lane, load_aligned, pack, work_groups
+from schedules.indexing import Expr, all_of, ceil_div, guarded, lanes_of, round_up, unravel
+from schedules.kernel import GpuConfig
+from schedules.tir import Argument, Array, Tile, let, loop, when
+
+
+def _pitch(config: GpuConfig) -> int:
+    """Vectors in a staged row of the input: odd, so that consecutive rows fall in different banks."""
+    return config.depth_step // VECTOR | 1
+
+
+def local_floats(config: GpuConfig) -> int:
+    """The local memory of a work-group. Staging and the final sum take turns in it."""
+    height, slices = config.m0 * config.threads[0], config.threads[2]
+    staging = height * _pitch(config) * VECTOR + config.depth_step * config.panel if config.staged else 0
+    return max(staging, slices * height * config.panel if slices > 1 else 0)
+
+
+class Nest:
+    def __init__(
+        self, contraction: Contraction, config: GpuConfig, source: Argument, weights: Argument, sink: Sink, rows: Rows
+    ) -> None:
+        self.contraction, self.config, self.rows = contraction, config, rows
+        self.source, self.weights, self.sink = source, weights, sink
+        self.lanes = min(config.n0, VECTOR)
+        self.height, self.width = config.m0 * config.threads[0], config.panel // self.lanes  # of a work-group's tile
+        self.size = math.prod(config.threads)
+        self.depth = round_up(contraction.taps * contraction.depth, config.depth_step)
+
+    def emit(self) -> None:
+        contraction, config = self.contraction, self.config
+        panels = ceil_div(contraction.columns, config.panel)
+        grid = (contraction.groups, panels, ceil_div(contraction.rows, self.height))
+        with work_groups(math.prod(grid), self.size) as (index, self.thread):
+            self.group, panel, block = (let(digit) for digit in unravel(index, grid))
+            self.slice, row, vector = (
+                let(digit) for digit in unravel(self.thread, (config.threads[2], *config.threads[:2]))
+            )
+            self.own_rows = [row + m * config.threads[0] for m in range(config.m0)]
+            self.own_vectors = [vector + v * config.threads[1] for v in range(config.n0 // self.lanes)]
+            self.first_row, self.first_column = block * self.height, panel * config.panel
+            self.panel_start = let((self.group * panels + panel) * (self.depth * config.panel), "panel")
+            if local_floats(config):
+                self.local = Array.allocate("local", local_floats(config) // self.lanes, self.lanes, "shared")
+            tile = Tile(config.m0, len(self.own_vectors), self.lanes)
+            (self._multiply_staged if config.staged else self._multiply_direct)(tile)
+            for row, vector, value in self._totals(tile):
+                self._finish(row, vector, value)
+
+    def _locate(self, row: Expr, tap: Expr) -> tuple[Expr, Expr]:
+        """Rows past the end repeat the last one. Their results are never stored."""
+        m = self.first_row + row
+        if self.contraction.rows % self.height:
+            m = tirx.min(m, self.contraction.rows - 1)
+        return self.rows(self.group, m, tap)
+
+    def _step(self, tile: Tile, values: Sequence[Expr], weight: Callable[[int, Expr], Expr]) -> None:
+        """Multiplies a vector from each row by as many rows of the panel."""
+        values = [let(value) for value in values]
+        for k in range(lanes_of(values[0])):
+            weights = [let(weight(k, vector), "w") for vector in self.own_vectors]
+            for m, value in enumerate(values):
+                tile.accumulate(m, lane(value, k), weights)
+
+    def _multiply_direct(self, tile: Tile) -> None:
+        contraction, k0, slices = self.contraction, self.config.k0, self.config.threads[2]
+        lanes = VECTOR if k0 % VECTOR == 0 and contraction.reads_vectors(VECTOR) else 1
+        steps = contraction.depth // k0
+        with loop(contraction.taps, "tap") as tap:
+            rows = [[let(part) for part in self._locate(row, tap)] for row in self.own_rows]
+            with loop(ceil_div(steps, slices), "step") as turn:
+                step = turn * slices + self.slice
+                with when(steps % slices == 0 or step < steps):
+                    for offset in range(0, k0, lanes):
+                        k = step * k0 + offset
+                        start = let(self.panel_start + (tap * contraction.depth + k) * self.config.panel, "start")
+                        self._step(
+                            tile,
+                            [
+                                guarded(exists, load_aligned(self.source, row + k * contraction.step, lanes))
+                                for row, exists in rows
+                            ],
+                            lambda i, vector, start=start: load_aligned(  # type: ignore[misc]
+                                self.weights, start + i * self.config.panel + vector * self.lanes, self.lanes
+                            ),
+                        )
+
+    def _shares(self, count: int) -> Iterator[tuple[Expr, Expr]]:
+        """This thread's share of `count` items: each one's index, and whether there is one."""
+        for first in range(0, count, self.size):
+            yield first + self.thread, first + self.size <= count or self.thread < count - first
+
+    def _fetch_input(self, row: Expr, first: Expr) -> Expr:
+        """A vector of one row, from the position `first` of the reduction over all taps."""
+        contraction = self.contraction
+        lanes, total = VECTOR if contraction.reads_vectors(VECTOR) else 1, contraction.taps * contraction.depth
+        parts = []
+        for position in (first + i for i in range(0, VECTOR, lanes)):
+            tap, k = unravel(position, (contraction.taps, contraction.depth)) if contraction.taps > 1 else (0, position)
+            offset, exists = self._locate(row, tap if total == self.depth else tirx.min(tap, contraction.taps - 1))
+            exists = all_of(exists, total == self.depth or position < total)
+            parts.append(let(guarded(exists, load_aligned(self.source, offset + k * contraction.step, lanes))))
+        return pack(parts)
+
+    def _multiply_staged(self, tile: Tile) -> None:
+        """The next step's operands travel to registers while this step's are multiplied."""
+        k0, step_depth, pitch = self.config.k0, self.config.depth_step, _pitch(self.config)
+        per_row, weights_start = step_depth // VECTOR, self.height * pitch
+        inputs, weights = list(self._shares(self.height * per_row)), list(self._shares(step_depth * self.width))
+        places = [(i // per_row * pitch + i % per_row, needed) for i, needed in inputs]
+        places += [(weights_start + i, needed) for i, needed in weights]
+        in_flight = Array.allocate("in_flight", len(places), VECTOR)
+
+        def fetch(step: Expr) -> None:
+            for slot, (i, needed) in enumerate(inputs):
+                with when(needed):
+                    in_flight[slot] = self._fetch_input(i // per_row, step * step_depth + i % per_row * VECTOR)
+            for slot, (i, needed) in enumerate(weights, len(inputs)):
+                with when(needed):
+                    offset = self.panel_start + (step * (step_depth * self.width) + i) * VECTOR
+                    in_flight[slot] = load_aligned(self.weights, offset, VECTOR)
+
+        steps = self.depth // step_depth
+        fetch(0)
+        with loop(steps, "step") as step:
+            for slot, (place, needed) in enumerate(places):
+                with when(needed):
+                    self.local[place] = in_flight[slot]
+            barrier()
+            if steps > 1:
+                with when(step + 1 < steps):
+                    fetch(step + 1)
+            for offset in range(0, k0, VECTOR):
+                k = self.slice * k0 + offset
+                self._step(
+                    tile,
+                    [self.local[row * pitch + k // VECTOR] for row in self.own_rows],
+                    lambda i, vector, k=k: self.local[weights_start + (k + i) * self.width + vector],  # type: ignore[misc]
+                )
+            barrier()
+
+    def _totals(self, tile: Tile) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """Yields the row, the vector and the whole sum of each result that this thread is to finish."""
+        slices, area = self.config.threads[2], self.height * self.width
+        own = [
+            (row, vector, tile[m, v])
+            for m, row in enumerate(self.own_rows)
+            for v, vector in enumerate(self.own_vectors)
+        ]
+        if slices == 1:
+            yield from own
+            return
+        for row, vector, value in own:
+            self.local[self.slice * area + row * self.width + vector] = value
+        barrier()
+        for i, needed in self._shares(area):
+            with when(needed):
+                total = self.local[i]
+                for part in range(1, slices):
+                    total = total + self.local[part * area + i]
+                yield i // self.width, i % self.width, let(total, "total")
+
+    def _finish(self, row: Expr, vector: Expr, value: Expr) -> None:
+        contraction = self.contraction
+        m, n = let(self.first_row + row, "m"), let(self.first_column + vector * self.lanes, "n")
+        output_row, first_column, exists = contraction.result(self.group, m)
+        lanes = self.lanes if contraction.columns % self.lanes == 0 else 1
+        with when(all_of(exists, contraction.rows % self.height == 0 or m < contraction.rows)):
+            for i in range(0, self.lanes, lanes):
+                with when(contraction.columns % self.config.panel == 0 or n + i < contraction.columns):
+                    self.sink.put(
+                        output_row, first_column + n + i, value if lanes == self.lanes else lane(value, i), lanes
+                    )

@@ -1,0 +1,72 @@
+"""Index arithmetic that works on Python numbers and on TIR expressions alike."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from tvm import tirx
+
+Expr = Any  # a TIR expression, or a Python number or bool that stands for one
+
+
+def ceil_div(a: Expr, b: int) -> Expr:
+    return (a + (b - 1)) // b
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+def divisors(n: int, limit: int) -> list[int]:
+    return [d for d in range(1, min(n, limit) + 1) if n % d == 0]
+
+
+def unravel(index: Expr, sizes: Sequence[int]) -> list[Expr]:
+    """The digits of a row-major `index`."""
+    digits = []
+    for size in reversed(sizes[1:]):
+        digits.append(index % size)
+        index = index // size
+    return [index, *reversed(digits)][: len(sizes)]
+
+
+def offset_of(index: Expr, sizes: Sequence[int], strides: Sequence[int]) -> Expr:
+    """Where the row-major `index` over `sizes` lies in memory. Axes that are adjacent there need no division."""
+    runs: list[tuple[int, int]] = []
+    for size, stride in zip(sizes, strides, strict=True):
+        if size > 1:
+            outer = runs.pop()[0] if runs and runs[-1][1] == size * stride else 1
+            runs.append((outer * size, stride))
+    digits = unravel(index, [size for size, _ in runs])
+    return sum(digit * stride for digit, (_, stride) in zip(digits, runs, strict=True))
+
+
+def all_of(*conditions: Expr) -> Expr:
+    """The conjunction, as a Python bool where that is known now."""
+    if any(condition is False for condition in conditions):
+        return False
+    unknown = [condition for condition in conditions if condition is not True]
+    return reduce(tirx.And, unknown) if unknown else True
+
+
+def within(index: Expr, size: int, lowest: int, highest: int) -> Expr:
+    """Whether 0 <= index < size, given the lowest and highest values that `index` takes."""
+    return all_of(lowest >= 0 or index >= 0, highest < size or index < size)
+
+
+def guarded(condition: Expr, value: Expr, otherwise: float = 0.0) -> Expr:
+    """`value` where the condition holds. Elsewhere it is not read."""
+    if condition is True:
+        return value
+    return tirx.if_then_else(tirx.convert(condition), value, filled(otherwise, lanes_of(value)))
+
+
+def lanes_of(value: Expr) -> int:
+    return len(value) if isinstance(value, tuple) else int(value.ty.dtype.lanes)
+
+
+def filled(value: Expr, lanes: int) -> Expr:
+    """A scalar in each of `lanes` lanes. A Python number becomes a float32."""
+    if isinstance(value, int | float):
+        value = tirx.const(value, "float32")
+    return value if lanes_of(value) == lanes else tirx.Broadcast(value, lanes)

@@ -1,0 +1,104 @@
+"""The steps that the CPU's and the GPU's default schedules share."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tvm import s_tir, tirx
+
+from schedules.indexing import Expr
+
+
+@dataclass
+class Stage:
+    """One loop nest of a function. `reductions` are the blocks to compute inside it, each in a register."""
+
+    block: Expr
+    spatial: list[Expr]
+    reduced: list[Expr]
+    reductions: list[Expr]
+
+
+def extent(schedule: s_tir.Schedule, *loops: Expr) -> int:
+    return math.prod(int(schedule.get(loop).extent) for loop in loops)
+
+
+def blocks(schedule: s_tir.Schedule) -> list[Expr]:
+    return list(schedule.get_child_blocks(schedule.get_sblock("root")))
+
+
+def is_reduction(schedule: s_tir.Schedule, block: Expr) -> bool:
+    return any(axis.iter_type == tirx.IterVar.CommReduce for axis in schedule.get(block).iter_vars)
+
+
+def is_plain(function: tirx.PrimFunc) -> bool:
+    """Whether it is nothing but serial loop nests of fixed size around blocks with a variable for each loop."""
+
+    def plain(statement: Expr, depth: int) -> bool:
+        if isinstance(statement, tirx.SeqStmt):
+            return all(plain(part, depth) for part in statement.seq)
+        if isinstance(statement, tirx.For):
+            fixed = statement.kind == tirx.ForKind.SERIAL and isinstance(statement.extent, tirx.IntImm)
+            return fixed and plain(statement.body, depth + 1)
+        if not isinstance(statement, s_tir.SBlockRealize):
+            return False
+        axes = statement.block.iter_vars
+        known = all(axis.iter_type in (tirx.IterVar.DataPar, tirx.IterVar.CommReduce) for axis in axes)
+        return known and bool(axes) and (len(axes) == depth or (len(axes), depth) == (1, 0))
+
+    return isinstance(function.body, s_tir.SBlockRealize) and plain(function.body.block.body, 0)
+
+
+def _loops(schedule: s_tir.Schedule, block: Expr) -> tuple[list[Expr], list[Expr]]:
+    loops = list(schedule.get_loops(block))
+    if not loops:
+        return [schedule.add_unit_loop(block)], []
+    kinds = [axis.iter_type == tirx.IterVar.DataPar for axis in schedule.get(block).iter_vars]
+    spatial = [loop for loop, is_spatial in zip(loops, kinds, strict=True) if is_spatial]
+    reduced = [loop for loop, is_spatial in zip(loops, kinds, strict=True) if not is_spatial]
+    return spatial or [schedule.add_unit_loop(loops[0])], reduced
+
+
+def split_into_stages(schedule: s_tir.Schedule) -> list[Stage]:
+    """Inlines what can be inlined, and hands each reduction to the nest that reads it element for element."""
+    for block in blocks(schedule):
+        if not is_reduction(schedule, block) and schedule.get_consumers(block):
+            with suppress(s_tir.ScheduleError):  # an output, for one, must stay
+                schedule.compute_inline(block)
+    outputs = [schedule.get(block) for block in schedule.get_output_blocks(schedule.get_sblock("root"))]
+    stages: list[Stage] = []
+    for block in blocks(schedule):
+        spatial, reduced = _loops(schedule, block)
+        if stages and schedule.get(stages[-1].spatial[0]).same_as(schedule.get(spatial[0])):
+            continue  # another output of the same nest
+        stage = Stage(block, spatial, reduced, [])
+        if stages and (last := stages[-1]).reduced and not reduced and schedule.get(last.block) not in outputs:
+            readers = [schedule.get(schedule.get_loops(reader)[0]) for reader in schedule.get_consumers(last.block)]
+            only_here = readers and all(reader.same_as(schedule.get(spatial[0])) for reader in readers)
+            if only_here and _sizes(schedule, last.spatial) == _sizes(schedule, spatial):
+                stage.reductions.append(stages.pop().block)
+        stages.append(stage)
+    return stages
+
+
+def _sizes(schedule: s_tir.Schedule, loops: list[Expr]) -> list[int]:
+    return [size for loop in loops if (size := extent(schedule, loop)) > 1]
+
+
+def move_to_registers(schedule: s_tir.Schedule, block: Expr, loop: Expr) -> tuple[list[Expr], list[Expr]]:
+    """Computes a reduction under `loop`. Returns the spatial and the reducing loops that it has there."""
+    kinds = [axis.iter_type == tirx.IterVar.DataPar for axis in schedule.get(block).iter_vars]
+    schedule.compute_at(block, loop, preserve_unit_loops=True)
+    for buffer in range(len(schedule.get(block).writes)):
+        schedule.set_scope(block, buffer, "local")
+    own = list(schedule.get_loops(block))[-len(kinds) :]
+    return [x for x, kind in zip(own, kinds, strict=True) if kind], [
+        x for x, kind in zip(own, kinds, strict=True) if not kind
+    ]
+
+
+def split_rows(schedule: s_tir.Schedule) -> tuple[list[Expr], Expr, Expr]:
+    """For a function that reduces each row and then rewrites it: its reductions, and its row and column loops."""
+    reductions = [block for block in blocks(schedule) if is_reduction(schedule, block)]
+    *outer, columns = schedule.get_loops(blocks(schedule)[-1])
+    return reductions, schedule.fuse(*outer) if outer else schedule.add_unit_loop(columns), columns

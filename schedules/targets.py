@@ -1,0 +1,53 @@
+"""What the schedules know about a CPU or a GPU. To add a GPU, add a row to `GPUS`."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    lanes: int  # float32 values in a vector register
+    registers: int  # vector registers
+
+
+AVX512 = CpuTarget(lanes=16, registers=32)
+AVX2 = CpuTarget(lanes=8, registers=16)
+SSE = CpuTarget(lanes=4, registers=16)
+NEON = CpuTarget(lanes=4, registers=32)
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    name: str
+    architecture: str
+    local_memory: int = 0  # bytes on the chip that a work-group may use; 0 where it is ordinary memory
+    work_group: int = 64  # the most threads that we put in a work-group
+    cores: int = 8  # compute units to keep busy
+
+
+Target = CpuTarget | GpuTarget
+
+
+def _mali(architecture: str, *models: str) -> list[tuple[str, GpuTarget]]:
+    return [(rf"mali-{model}\b", GpuTarget(f"mali-{model}", architecture)) for model in models]
+
+
+# A pattern for the device's name, and its target. The first match wins.
+GPUS: list[tuple[str, GpuTarget]] = [
+    *_mali("bifrost", "g31", "g51", "g52", "g71", "g72", "g76"),
+    *_mali("valhall", "g57", "g68", "g77", "g78", "g78ae", "g310", "g510", "g610", "g615", "g710", "g715"),
+    *_mali("fifth-generation", "g620", "g720"),
+    (r"mali-t\d", GpuTarget("mali-midgard", "midgard")),
+    (r"(mali|immortalis)-g\d", GpuTarget("mali", "fifth-generation")),
+    (r"adreno", GpuTarget("adreno", "adreno", work_group=128)),
+    (r"nvidia|geforce|quadro|tesla", GpuTarget("nvidia", "nvidia", 48 * 1024, work_group=256, cores=132)),
+]
+# OpenCL promises every device 32 KiB of local memory.
+GENERIC_GPU = GpuTarget("generic-gpu", "generic", 32 * 1024, work_group=128, cores=16)
+GPU_NAMES = {target.name: target for _, target in [*GPUS, ("", GENERIC_GPU)]}
+
+
+def gpu_named(name: str) -> GpuTarget | None:
+    """The target with this name, or the one for a device that calls itself so."""
+    name = name.lower()
+    return GPU_NAMES.get(name) or next((target for pattern, target in GPUS if re.search(pattern, name)), None)

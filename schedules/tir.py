@@ -1,0 +1,133 @@
+"""A few words for writing TIR from Python, where schedule primitives cannot say what a kernel needs.
+
+Loops and branches are context managers or generators: Python code inside them emits the body.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tvm import ir, tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
+
+from schedules.indexing import Expr, filled
+from schedules.vocabulary import TensorInfo
+
+
+def named(name: str, value: Expr) -> Expr:
+    return IRBuilder.name(name, value)
+
+
+def let(value: Expr, name: str = "v") -> Expr:
+    """Computes `value` once, here."""
+    if isinstance(value, int | tuple | tirx.Var | tirx.IntImm | tirx.FloatImm):
+        return value
+    return named(name, T.Bind(value))
+
+
+def run(call: Expr) -> None:
+    T.evaluate(call)
+
+
+@contextmanager
+def loop(extent: int, name: str, parallel: bool = False, thread: str | None = None) -> Iterator[Expr]:
+    if extent == 1 and not thread:
+        yield 0
+        return
+    frame = T.thread_binding(0, extent, thread) if thread else (T.parallel if parallel else T.serial)(0, extent)
+    with frame as variable:
+        yield named(name, variable)
+
+
+@contextmanager
+def when(condition: Expr) -> Iterator[None]:
+    if condition is True:
+        yield
+        return
+    with T.If(tirx.convert(condition)), T.Then():
+        yield
+
+
+@contextmanager
+def pragma(name: str, text: str) -> Iterator[None]:
+    with T.attr(0, f"pragma_{name}", ir.StringImm(text)):
+        yield
+
+
+def tile_sizes(index: Expr, total: int, size: int) -> Iterator[int]:
+    """Yields the size of the tile `index`: once for whole tiles and once for a ragged last one, each in its branch."""
+    whole, rest = divmod(total, size)
+    if not whole or not rest:
+        yield rest or size
+        return
+    with T.If(index < whole):
+        with T.Then():
+            yield size
+        with T.Else():
+            yield rest
+
+
+def vector_type(lanes: int, dtype: str = "float32") -> str:
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+class Array:
+    """A flat buffer."""
+
+    def __init__(self, buffer: Expr) -> None:
+        self.buffer = buffer
+
+    @classmethod
+    def allocate(cls, name: str, size: int, lanes: int = 1, scope: str = "local") -> "Array":
+        return cls(named(name, T.alloc_buffer((size,), vector_type(lanes), scope=scope)))
+
+    @classmethod
+    def at(cls, name: str, pointer: Expr, size: int, dtype: str = "float32") -> "Array":
+        return cls(named(name, T.decl_buffer((size,), dtype, data=pointer)))
+
+    def __getitem__(self, index: Expr) -> Expr:
+        return self.buffer[index]
+
+    def __setitem__(self, index: Expr, value: Expr) -> None:
+        T.buffer_store(self.buffer, value, [index])
+
+    def address(self, index: Expr) -> Expr:
+        return tirx.address_of(self.buffer[index])
+
+
+class Argument(Array):
+    """One of a kernel's tensors."""
+
+    def __init__(self, name: str, parameter: Expr, info: TensorInfo) -> None:
+        super().__init__(Array.at(name, parameter.data, math.prod(info.buffer_shape), info.dtype).buffer)
+        self.info = info
+
+
+@contextmanager
+def function(tensors: Sequence[TensorInfo], result: list[tirx.PrimFunc]) -> Iterator[list[Argument]]:
+    """Opens a function over these tensors, and appends it to `result` when it is complete."""
+    with IRBuilder() as builder, T.prim_func(s_tir=True):
+        T.func_attr({"tirx.noalias": True})
+        parameters = [T.arg(f"t{i}", T.Buffer(info.buffer_shape, info.dtype)) for i, info in enumerate(tensors)]
+        yield [Argument(f"t{i}", *pair) for i, pair in enumerate(zip(parameters, tensors, strict=True))]
+    result.append(builder.get())
+
+
+class Tile:
+    """The micro-kernel: rows × vectors sums. Every index is a constant, so they live in registers."""
+
+    def __init__(self, rows: int, vectors: int, lanes: int) -> None:
+        self.rows, self.vectors, self.lanes = rows, vectors, lanes
+        self._sums = Array.allocate("sums", rows * vectors, lanes)
+        for i in range(rows * vectors):
+            self._sums[i] = filled(0.0, lanes)
+
+    def __getitem__(self, position: tuple[int, int]) -> Expr:
+        return self._sums[position[0] * self.vectors + position[1]]
+
+    def accumulate(self, row: int, value: Expr, weights: Sequence[Expr]) -> None:
+        """Adds `value` times each vector of weights to one row."""
+        value = let(filled(value, self.lanes), "a")
+        for vector, weight in enumerate(weights):
+            self._sums[row * self.vectors + vector] = value * weight + self[row, vector]

@@ -1,0 +1,42 @@
+"""Plain data that patterns, operator graphs and schedules all speak."""
+
+from schedules.vocabulary.elementwise import Elementwise, Epilogue, Step
+from schedules.vocabulary.operators import (
+    Concat,
+    Conv2d,
+    ConvTranspose2d,
+    DepthwiseConv2d,
+    LayerNorm,
+    MatMul,
+    Pool2d,
+    Reduce,
+    Resize,
+    Softmax,
+    Window,
+)
+from schedules.vocabulary.tensors import MAX_ELEMENTS, ChannelView, Declined, Literal, Node, Operator, Shape, TensorInfo
+
+__all__ = [
+    "MAX_ELEMENTS",
+    "ChannelView",
+    "Concat",
+    "Conv2d",
+    "ConvTranspose2d",
+    "Declined",
+    "DepthwiseConv2d",
+    "Elementwise",
+    "Epilogue",
+    "LayerNorm",
+    "Literal",
+    "MatMul",
+    "Node",
+    "Operator",
+    "Pool2d",
+    "Reduce",
+    "Resize",
+    "Shape",
+    "Softmax",
+    "Step",
+    "TensorInfo",
+    "Window",
+]

@@ -1,0 +1,67 @@
+"""Simple operators, and the epilogue that a group's simple operators make together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from schedules.vocabulary.tensors import Declined, Literal, Operator, TensorInfo, broadcast
+
+COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_UNARY = ("neg", "abs", "sqrt", "exp", "log", "erf", "tanh", "sigmoid", "softplus", "relu", "silu", "gelu", "gelu_tanh")
+_BINARY = ("add", "sub", "mul", "div", "min", "max", "prelu", *COMPARISONS)
+ARITY = dict.fromkeys((*_UNARY, "cast"), 1) | dict.fromkeys(_BINARY, 2) | {"clamp": 3, "where": 3}
+
+_CAST_TYPES = ("float32", "bool", "int8", "uint8", "int16", "uint16", "int32", "int64")
+
+
+@dataclass(frozen=True)
+class Elementwise(Operator):
+    """One of the operators in `ARITY`, with NumPy's broadcasting. `to` is the type that a cast gives."""
+
+    name: str
+    to: str | None = None
+    is_complex: ClassVar[bool] = False
+
+    def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
+        if self.name not in ARITY:
+            return Declined(f"unknown operator: choose from {', '.join(ARITY)}")
+        if len(inputs) != ARITY[self.name]:
+            return Declined(f"it takes {ARITY[self.name]} operands, not {len(inputs)}")
+        shape = broadcast([tensor.shape for tensor in inputs])
+        if isinstance(shape, Declined):
+            return shape
+        types = [tensor.dtype for tensor in inputs]
+        if self.name == "cast":
+            if self.to is None or self.to not in _CAST_TYPES or types[0] not in _CAST_TYPES:
+                return Declined(f"unsupported data type: casts are among {', '.join(_CAST_TYPES)}")
+            return TensorInfo(shape, self.to)
+        if self.name == "where" and types.pop(0) != "bool":
+            return Declined("unsupported data type: the condition must be bool")
+        return check_types(types) or TensorInfo(shape, "bool" if self.name in COMPARISONS else types[0])
+
+
+def check_types(types: Sequence[str]) -> Declined | None:
+    if len(set(types)) > 1:
+        return Declined(f"mixed data types: {' and '.join(dict.fromkeys(types))}")
+    if types[0] != "float32":
+        return Declined(f"unsupported data type: {types[0]}; fused kernels compute in float32")
+    return None
+
+
+@dataclass(frozen=True)
+class Step:
+    op: Elementwise
+    operands: tuple[int | Literal, ...]
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Simple operators over numbered values: 0 is the root's result, then come `inputs`, then each step's result.
+
+    `results` are the values to store, and `outputs` the tensors that take them.
+    """
+
+    outputs: tuple[TensorInfo, ...]
+    results: tuple[int, ...] = (0,)
+    inputs: tuple[TensorInfo, ...] = ()
+    steps: tuple[Step, ...] = ()

@@ -1,0 +1,124 @@
+"""Tensor descriptors, and what every operator has in common."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+# Kernels index in int32, and a ragged tile computes offsets a little past the end.
+MAX_ELEMENTS = 2**31 - 2**24
+
+
+@dataclass(frozen=True)
+class Declined:
+    """Why something cannot be done, in words for the user."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class ChannelView:
+    """Places a tensor's last axis at `offset` within a buffer that is `stride` channels wide."""
+
+    offset: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A tensor as kernels see it. Images are (batch, height, width, channels).
+
+    `order` lists the axes as they lie in memory, slowest first, where that is not row-major:
+    an NCHW buffer is an image with the order (0, 3, 1, 2).
+    """
+
+    shape: Shape
+    dtype: str = "float32"
+    order: tuple[int, ...] | None = None
+    view: ChannelView | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.buffer_shape) * np.dtype(self.dtype).itemsize
+
+    @property
+    def memory_order(self) -> tuple[int, ...]:
+        return self.order or tuple(range(len(self.shape)))
+
+    @property
+    def buffer_shape(self) -> Shape:
+        shape = (*self.shape[:-1], self.view.stride) if self.view else self.shape
+        return tuple(shape[axis] for axis in self.memory_order)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Elements between neighbours along each axis of `shape`."""
+        buffer, order = self.buffer_shape, self.memory_order
+        return tuple(math.prod(buffer[order.index(axis) + 1 :]) for axis in range(len(buffer)))
+
+    @property
+    def offset(self) -> int:
+        return self.view.offset * self.strides[-1] if self.view else 0
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Literal:
+    """A float32 operand that is compiled into the kernel. Kept as bits, so that −0 and NaN compare soundly."""
+
+    bits: int
+
+    @classmethod
+    def of(cls, value: float) -> "Literal":
+        with np.errstate(over="ignore"):
+            return cls(int(np.float32(value).view(np.int32)))
+
+    @property
+    def value(self) -> float:
+        return float(np.int32(self.bits).view(np.float32))
+
+    def __str__(self) -> str:
+        return f"{self.value:g}"
+
+
+class Operator(ABC):
+    """A complex operator needs a loop nest of its own; a simple one maps each element to one element."""
+
+    name: str
+    is_complex: ClassVar[bool] = True
+
+    @abstractmethod
+    def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
+        """The output for these inputs, or why there is none."""
+
+
+@dataclass(frozen=True)
+class Node:
+    """An operator applied to named tensors. `origins` are the model's names for it."""
+
+    op: Operator
+    inputs: tuple[str | Literal, ...]
+    output: str
+    origins: tuple[str, ...] = field(default=(), compare=False)
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return tuple(operand for operand in self.inputs if isinstance(operand, str))
+
+
+def broadcast(shapes: Sequence[Shape]) -> Shape | Declined:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        return Declined(f"impossible shapes: {' and '.join(map(str, shapes))} do not broadcast")

@@ -1,0 +1,1 @@
+"""From a Relax module to code: fuse, lower the rest, generate, link."""

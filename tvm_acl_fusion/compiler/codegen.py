@@ -1,0 +1,98 @@
+"""TVM's part: lowers the operators that no group took, plans memory, and generates and links the code."""
+
+import platform
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import tvm
+from tvm import relax, tirx
+from tvm.relax.backend.cpu_generic import pipeline as stock
+
+from schedules.generate import backend_for, generate
+from schedules.kernel import Kernel
+from tvm_acl_fusion.compiler.targets import Machine
+from tvm_acl_fusion.errors import TargetError
+
+
+def pass_context() -> tvm.transform.PassContext:
+    # LLVM and the OpenCL compilers find common subexpressions themselves, in a fraction of TVM's time.
+    return tvm.transform.PassContext(config={"tirx.disable_cse_tir": True})
+
+
+def lower_the_rest(module: tvm.IRModule, machine: Machine) -> tvm.IRModule:
+    """Turns every remaining operator into a function with a default schedule."""
+    passes = relax.transform
+    with machine.tvm_target:
+        module = tvm.transform.Sequential(
+            [
+                *stock.library_dispatch_passes(machine.tvm_target),
+                passes.LegalizeOps(),
+                passes.AnnotateTIROpPattern(),
+                passes.FuseOps(),
+                passes.FuseTIR(),
+                passes.RewriteDataflowReshape(),
+                passes.DeadCodeElimination(),
+            ]
+        )(module)
+    backend = backend_for(machine.kernels)
+    for name, function in module.functions_items():
+        if isinstance(function, tirx.PrimFunc) and not function.attrs.get("tirx.is_scheduled"):
+            module[name] = backend.schedule(function)
+    return module
+
+
+def lower_for_the_vm(module: tvm.IRModule, machine: Machine) -> tvm.IRModule:
+    target = machine.tvm_target
+    with target:
+        return tvm.transform.Sequential([*stock.dataflow_lower_passes(target), *stock.finalize_passes(target)])(module)
+
+
+def generate_all(kernels: Iterable[Kernel], machine: Machine) -> tvm.IRModule:
+    distinct = {kernel.name: kernel for kernel in kernels}
+    return tvm.IRModule({name: generate(kernel, machine.kernels) for name, kernel in distinct.items()})
+
+
+def find_linker(machine: Machine) -> str:
+    architecture = machine.processor.architecture
+    if architecture == platform.machine():
+        name, package = "cc", "gcc"
+    else:
+        name, package = f"{architecture}-linux-gnu-gcc", f"gcc-{architecture.replace('_', '-')}-linux-gnu"
+    if path := shutil.which(name):
+        return path
+    raise TargetError(
+        f"compiling needs the C compiler {name}, which is not on the PATH; on Debian: apt install {package}"
+    )
+
+
+def build_library(module: tvm.IRModule, kernels: Iterable[Kernel], machine: Machine) -> bytes:
+    """One shared library with the kernels, the rest of the model and the VM's code. `module` has been lowered."""
+    linker = find_linker(machine)
+
+    def link(output: str, objects: list[str]) -> None:
+        done = subprocess.run([linker, "-shared", "-s", "-o", output, *objects, "-lm"], capture_output=True, text=True)
+        if done.returncode:
+            raise TargetError(f"{linker} could not link the kernels: {done.stderr.strip()}")
+
+    module = lower_for_the_vm(module, machine)
+    module.update(generate_all(kernels, machine))
+    with pass_context(), tempfile.TemporaryDirectory() as folder:
+        executable = relax.build(module, machine.tvm_target, relax_pipeline=None)
+        executable.export_library(f"{folder}/model.so", fcompile=link, workspace_dir=folder)
+        return Path(folder, "model.so").read_bytes()
+
+
+def build_functions(functions: tvm.IRModule, machine: Machine) -> tvm.runtime.Module:
+    with pass_context():
+        return tirx.build(functions, machine.tvm_target)
+
+
+def source_of(kernels: Iterable[Kernel], machine: Machine) -> str:
+    """OpenCL C for a GPU, and TIR for a CPU."""
+    functions = generate_all(kernels, machine)
+    if machine.is_gpu and functions.functions:
+        return str(build_functions(functions, machine).imports[0].inspect_source())
+    return "\n\n".join(function.script() for _, function in functions.functions_items())

@@ -1,0 +1,75 @@
+"""Replaces each fusable group of a Relax function by calls to its kernels."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tvm import relax
+
+from relay_patterns import Partition, find_groups
+from relay_patterns.blocks import Expr, Writer, constant_of
+from relay_patterns.partition import Group, Leftover
+from schedules.targets import Target
+from schedules.vocabulary import TensorInfo
+from tvm_acl_fusion.graph.lowering import choose, lower
+from tvm_acl_fusion.graph.rules import admit
+from tvm_acl_fusion.graph.workload import Stage, Unit, Workload
+
+
+@dataclass
+class FusedBlock:
+    partition: Partition
+    workload: Workload
+
+
+def tensor_type(info: TensorInfo) -> relax.TensorType:
+    return relax.TensorType(info.buffer_shape, info.dtype)
+
+
+def fuse(block: relax.DataflowBlock, target: Target) -> FusedBlock:
+    partition = find_groups(block, admit)
+    tensors = partition.tensors
+    groups = [choose(step.nodes, step.outputs, tensors, target) for step in partition.steps if isinstance(step, Group)]
+    weights = {name for name, source in partition.sources.items() if constant_of(source) is not None}
+    return FusedBlock(partition, lower(groups, tensors, weights, target))
+
+
+def emit_unit(writer: Writer, unit: Unit, values: dict[str, Expr]) -> None:
+    """Calls the unit's kernel by name. Outputs go to their variables in `values`, or to new ones that it gets."""
+    types = [tensor_type(info) for info in unit.kernel.epilogue.outputs]
+    call = relax.call_dps_packed(unit.kernel.name, [values[name] for name in unit.inputs], types)
+    if len(types) == 1:
+        parts = [call]
+    else:
+        results = writer.emit(call)
+        parts = [relax.TupleGetItem(results, i) for i in range(len(types))]
+    for name, part in zip(unit.outputs, parts, strict=True):
+        values[name] = writer.emit(part, values.get(name))
+
+
+def emit_block(fused: FusedBlock, prepared: Mapping[str, Expr]) -> relax.DataflowBlock:
+    """The block's Run stage. `prepared` stands for the outputs of its Prepare units."""
+    writer, values = Writer(), {**fused.partition.sources, **prepared}
+    units_by_group = defaultdict(list)
+    for unit in fused.workload.stage(Stage.RUN):
+        units_by_group[unit.groups[-1]].append(unit)
+    groups = iter(range(len(fused.workload.groups)))
+    for step in fused.partition.steps:
+        if isinstance(step, Leftover):
+            writer.keep(step.binding)
+        else:
+            for unit in units_by_group[next(groups)]:
+                emit_unit(writer, unit, values)
+    return writer.finish()
+
+
+def map_blocks(
+    function: relax.Function, rewrite: Callable[[relax.DataflowBlock], relax.DataflowBlock]
+) -> relax.Function:
+    blocks = [rewrite(block) if isinstance(block, relax.DataflowBlock) else block for block in function.body.blocks]
+    body = relax.SeqExpr(blocks, function.body.body)
+    return relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+
+
+def with_parameters(function: relax.Function, more: Sequence[relax.Var]) -> relax.Function:
+    return relax.Function([*function.params, *more], function.body, function.ret_ty, function.is_pure, function.attrs)

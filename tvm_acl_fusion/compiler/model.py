@@ -1,0 +1,125 @@
+"""Compiles an ONNX model."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+import tvm
+from tvm import ir, relax
+
+from relay_patterns.blocks import Expr, Writer, constant_of, dtype_of, op_name, shape_of, with_args
+from schedules.vocabulary import TensorInfo
+from tvm_acl_fusion.compiler import codegen
+from tvm_acl_fusion.compiler.fusion import FusedBlock, emit_block, fuse, map_blocks, with_parameters
+from tvm_acl_fusion.compiler.report import describe
+from tvm_acl_fusion.compiler.state import State
+from tvm_acl_fusion.compiler.targets import Machine, TargetLike, resolve
+from tvm_acl_fusion.errors import ModelError, reason_of
+from tvm_acl_fusion.frontend import import_model, read_model
+from tvm_acl_fusion.precision import check_precision
+from tvm_acl_fusion.runtime.compiled import CompiledModel
+from tvm_acl_fusion.runtime.signature import Signature
+
+ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
+Shapes = Mapping[str, Sequence[int]]
+Progress = Callable[[str], object]
+
+
+@dataclass
+class FusedModel:
+    module: tvm.IRModule
+    signature: Signature
+    block: FusedBlock
+
+
+def fuse_model(model: onnx.ModelProto, machine: Machine, shapes: Shapes | None) -> FusedModel:
+    module, signature = import_model(model, shapes)
+    module["main"] = _with_outputs_in_the_block(module["main"])
+    return FusedModel(module, signature, fuse(module["main"].body.blocks[0], machine.kernels))
+
+
+def _with_outputs_in_the_block(function: relax.Function) -> relax.Function:
+    """The function as one dataflow block whose last binding is the tuple of its results."""
+    writer = Writer()
+    for block in function.body.blocks:
+        for binding in block.bindings:
+            writer.keep(binding)
+    result = function.body.body
+    if not isinstance(result, relax.Var):
+        result = writer.emit(result, relax.Var("results", function.ret_ty))
+    return relax.Function(
+        function.params, relax.SeqExpr([writer.finish()], result), function.ret_ty, True, function.attrs
+    )
+
+
+def _lift_weights(function: relax.Function, state: State[Expr]) -> relax.Function:
+    """Makes the kernels' constant operands parameters, so that they never pass through LLVM and threads share them."""
+
+    known = len(state.parameters)
+
+    def lift(operand: Expr) -> Expr:
+        shape = shape_of(operand) if isinstance(operand, ir.GenericConst) else None
+        return operand if shape is None else state.plain(operand, TensorInfo(shape, dtype_of(operand)))
+
+    def rewrite(block: relax.DataflowBlock) -> relax.DataflowBlock:
+        writer = Writer()
+        for binding in block.bindings:
+            call = binding.value
+            if op_name(call) in ("call_tir", "call_dps_packed"):
+                operands = ir.Tuple([lift(operand) for operand in call.args[1].fields])
+                writer.emit(with_args(call, [call.args[0], operands, *call.args[2:]]), binding.var)
+            else:
+                writer.keep(binding)
+        return writer.finish()
+
+    lifted = map_blocks(function, rewrite)
+    return with_parameters(lifted, state.parameters[known:])
+
+
+def compile_model(model: onnx.ModelProto, machine: Machine, shapes: Shapes | None, progress: Progress) -> CompiledModel:
+    codegen.find_linker(machine)
+    progress("Fusing operators")
+    fused = fuse_model(model, machine, shapes)
+    module, workload = fused.module, fused.block.workload
+    state: State[Expr] = State()
+    prepared = state.prepared(workload, fused.block.partition.sources.__getitem__)
+    main = map_blocks(module["main"], lambda _: emit_block(fused.block, prepared))
+    # The VM checks no parameter after the first `num_input`, which saves time in every run.
+    module["main"] = with_parameters(main, state.parameters).with_attr("num_input", len(main.params))
+    progress(f"Generating {len({unit.kernel.name for unit in workload.units})} kernels")
+    try:
+        module = codegen.lower_the_rest(module, machine)
+        module["main"] = _lift_weights(module["main"], state)
+        library = codegen.build_library(module, [unit.kernel for unit in workload.units], machine)
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise ModelError(f"TVM cannot compile this model for {machine.name}: {reason_of(error)}") from error
+    return CompiledModel(
+        machine.requirements,
+        fused.signature,
+        tuple(state.recipes),
+        describe(fused.block, machine),
+        library,
+        tuple(constant_of(weights) for weights in state.weights),
+    )
+
+
+def compile(
+    model: ModelSource,
+    target: TargetLike = "cpu",
+    shapes: Shapes | None = None,
+    precision: str | None = None,
+    *,
+    host: TargetLike | None = None,
+    device: int | str | None = None,
+    progress: Progress = lambda step: None,
+) -> CompiledModel:
+    """Compiles an ONNX model, given as a path, as bytes or as a ModelProto.
+
+    `shapes` gives the sizes of inputs that have free dimensions. `host` names the CPU beside a GPU, and `device`
+    is the OpenCL device whose tiles the target `opencl` takes. `progress` is called with the name of each step.
+    """
+    check_precision(precision)
+    machine = resolve(target, host, device)
+    progress("Reading the model")
+    return compile_model(read_model(model), machine, shapes, progress)

@@ -1,0 +1,140 @@
+"""From what a user names as the target to what the schedules and TVM need."""
+
+import difflib
+import platform
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tvm
+from tvm.target import codegen
+
+from schedules import targets
+from schedules.targets import CpuTarget, GpuTarget
+from tvm_acl_fusion.errors import TargetError
+from tvm_acl_fusion.runtime import host as this_machine
+from tvm_acl_fusion.runtime.host import Requirements
+from tvm_acl_fusion.runtime.opencl.devices import Device, find_device
+
+TargetLike = Any  # a name, or a tvm.target.Target or its dict
+
+_TRIPLES = {"x86_64": "x86_64-linux-gnu", "aarch64": "aarch64-linux-gnu"}
+# LLVM's loop vectoriser miscompiles indices that wrap around. Our schedules vectorise explicitly.
+_LLVM_OPTIONS = ["-vectorize-loops=0"]
+
+
+@dataclass(frozen=True)
+class Processor:
+    """The CPU that runs the kernels, or that launches them on a GPU."""
+
+    name: str
+    architecture: str
+    features: tuple[str, ...]  # those that the code may use and that a CPU may lack
+    llvm: tvm.target.Target
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    kernels: targets.Target
+    processor: Processor
+
+    @property
+    def is_gpu(self) -> bool:
+        return isinstance(self.kernels, GpuTarget)
+
+    @property
+    def requirements(self) -> Requirements:
+        return Requirements(self.name, self.is_gpu, self.processor.architecture, self.processor.features)
+
+    @property
+    def tvm_target(self) -> tvm.target.Target:
+        if isinstance(self.kernels, CpuTarget):
+            return self.processor.llvm.with_host(self.processor.llvm)
+        limit = self.kernels.work_group
+        return tvm.target.Target(
+            {"kind": "opencl", "max_num_threads": limit, "max_threads_per_block": limit}, self.processor.llvm
+        )
+
+
+def _processor(name: str, settings: dict[str, Any]) -> Processor:
+    architecture = str(settings.get("mtriple") or platform.machine()).split("-")[0]
+    if architecture not in _TRIPLES:
+        raise TargetError(f"cannot compile for {architecture}: the CPU must be one of {', '.join(_TRIPLES)}")
+    options = [*settings.get("cl-opt", []), *_LLVM_OPTIONS]
+    llvm = tvm.target.Target({"mtriple": _TRIPLES[architecture], **settings, "kind": "llvm", "cl-opt": options})
+    features = set(codegen.llvm_get_cpu_features(llvm)) & set(this_machine.FEATURES[architecture])
+    return Processor(name, architecture, tuple(sorted(features)), llvm)
+
+
+def _cpu_names() -> dict[str, str]:
+    """Each CPU that LLVM knows, with its triple."""
+    triples = sorted(_TRIPLES.items(), key=lambda item: item[0] == platform.machine())
+    probes = [(triple, tvm.target.Target({"kind": "llvm", "mtriple": triple})) for _, triple in triples]
+    return {str(name): triple for triple, probe in probes for name in codegen.llvm_get_cpu_archlist(probe)}
+
+
+def _find_processor(cpu: TargetLike) -> Processor | None:
+    if isinstance(cpu, tvm.target.Target):
+        settings = {key: value for key, value in cpu.export().items() if key != "host"}
+        return _processor(str(settings.get("mcpu", "llvm")), settings) if cpu.kind.name == "llvm" else None
+    if cpu == "cpu":
+        name = str(codegen.llvm_get_system_cpu())
+        # A virtual machine may hide features that its model of CPU has.
+        hidden = this_machine.missing_features(_processor(name, {"mcpu": name}).features)
+        return _processor(name, {"mcpu": name, "mattr": [f"-{feature}" for feature in hidden]})
+    if cpu == "llvm":
+        return _processor(cpu, {})
+    triple = _cpu_names().get(cpu)
+    return _processor(cpu, {"mcpu": cpu, "mtriple": triple}) if triple else None
+
+
+def _vector_unit(processor: Processor) -> CpuTarget:
+    if processor.architecture == "aarch64":
+        return targets.NEON
+    return (
+        targets.AVX512
+        if "avx512f" in processor.features
+        else targets.AVX2
+        if "avx" in processor.features
+        else targets.SSE
+    )
+
+
+def gpu_for(device: Device) -> GpuTarget:
+    """The target for the device's name, within the device's own limits."""
+    target = targets.gpu_named(device.name) or targets.GENERIC_GPU
+    return replace(
+        target,
+        work_group=min(target.work_group, 1 << (device.work_group.bit_length() - 1)),
+        local_memory=min(target.local_memory, device.local_memory),
+        cores=device.compute_units,
+    )
+
+
+def resolve(target: TargetLike, host: TargetLike | None = None, device: int | str | None = None) -> Machine:
+    if isinstance(target, dict):
+        target = tvm.target.Target(target)
+    gpu: GpuTarget | None = None
+    if isinstance(target, tvm.target.Target):
+        if target.kind.name == "opencl":
+            gpu, host = (
+                targets.gpu_named(str(target.attrs.get("model", ""))) or gpu_for(find_device(device)),
+                host or target.host,
+            )
+    elif not isinstance(target, str):
+        raise TargetError(f"a target is a name or a tvm.target.Target, not {type(target).__name__}")
+    else:
+        gpu = gpu_for(find_device(device)) if target == "opencl" else targets.gpu_named(target)
+    if not gpu and (host is not None or device is not None):
+        raise TargetError("host and device go with an OpenCL target; for a CPU, name that CPU as the target")
+    # Code that only launches kernels gains nothing from a CPU's features, so by default it runs on any.
+    cpu = (host or "llvm") if gpu else target
+    processor = _find_processor(cpu)
+    if processor is None:
+        close = difflib.get_close_matches(str(cpu), ["cpu", "opencl", *targets.GPU_NAMES, *_cpu_names()], n=3)
+        hint = f" (did you mean {' or '.join(close)}?)" if close else ""
+        raise TargetError(
+            f"unknown {'host' if gpu else 'target'} {str(cpu)!r}{hint}: "
+            "use cpu, opencl, a GPU such as mali-g710, adreno or nvidia, or a CPU such as cortex-a76 or haswell"
+        )
+    return Machine(gpu.name if gpu else processor.name, gpu or _vector_unit(processor), processor)

@@ -1,0 +1,91 @@
+"""A workload: the tensors and kernels that operator graphs lower to for one target. It is plain data."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from schedules.kernel import Config, Kernel
+from schedules.targets import Target
+from schedules.vocabulary import Node, TensorInfo
+
+ALIGNMENT = 64  # bytes; TVM's allocators give every buffer this
+
+
+class Stage(StrEnum):
+    PREPARE = "prepare"  # once, when the weights arrive
+    RUN = "run"
+
+
+class Memory(StrEnum):
+    CORE = "core"  # the caller's
+    AUXILIARY = "auxiliary"
+
+
+class Lifetime(StrEnum):
+    TEMPORARY = "temporary"  # within one run
+    PREPARE = "prepare"  # until the Prepare stage ends
+    PERSISTENT = "persistent"  # from the Prepare stage on
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Weights and auxiliary tensors have a lifetime. Other inputs and outputs are the caller's affair."""
+
+    name: str
+    info: TensorInfo
+    memory: Memory
+    lifetime: Lifetime | None
+    alignment: int = ALIGNMENT
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self.info.nbytes
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One launch of one kernel, for the groups that it covers."""
+
+    id: str
+    stage: Stage
+    kernel: Kernel
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    groups: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Group:
+    """One operator graph, and how it is computed."""
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+    method: str
+    config: Config | None
+
+
+@dataclass(frozen=True)
+class Workload:
+    target: Target
+    groups: tuple[Group, ...]
+    tensors: tuple[Tensor, ...]
+    units: tuple[Unit, ...]  # each after those that it reads from
+
+    @property
+    def auxiliary_memory(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for tensor in self.tensors if tensor.memory is Memory.AUXILIARY)
+
+    def stage(self, stage: Stage) -> list[Unit]:
+        return [unit for unit in self.units if unit.stage is stage]
+
+    def __str__(self) -> str:
+        lines = [f"workload for {self.target}"]
+        for group in self.groups:
+            operators = " → ".join(node.op.name for node in group.nodes)
+            lines.append(f"  group   {operators}: {group.method}" + (f", {group.config}" if group.config else ""))
+        for tensor in self.tensors:
+            notes = [tensor.memory, tensor.lifetime, f"{tensor.size:,} bytes"]
+            lines.append(f"  tensor  {tensor.name}: {tensor.info}, {', '.join(filter(None, notes))}")
+        for unit in self.units:
+            lines.append(f"  {unit.stage:<7} {', '.join(unit.outputs)} = {unit.id}({', '.join(unit.inputs)})")
+        return "\n".join(lines)

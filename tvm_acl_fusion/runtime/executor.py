@@ -1,0 +1,157 @@
+"""Runs one compiled library on one device, from any number of threads."""
+
+import hashlib
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm.runtime.vm import VirtualMachine
+
+from tvm_acl_fusion.errors import InputError, TargetError
+from tvm_acl_fusion.runtime import tensors
+from tvm_acl_fusion.runtime.host import Requirements
+from tvm_acl_fusion.runtime.opencl.devices import find_device
+from tvm_acl_fusion.runtime.signature import Signature, TensorSpec
+from tvm_acl_fusion.runtime.threads import thread_count, use_threads
+
+_free_pooled_memory = tvm.get_global_func("vm.builtin.memory_manager.clear")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make one tensor of the model's state: run a Prepare kernel on some weights, or with none copy them."""
+
+    kernel: str | None
+    weights: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def _open_library(code: bytes) -> tvm.runtime.Module:
+    """From a private copy named for its content: the loader knows libraries by name, and crashes if one changes."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"{hashlib.sha256(code).hexdigest()[:32]}.so")
+        path.write_bytes(code)
+        try:
+            return tvm_ffi.load_module(str(path), keep_module_alive=False)
+        except RuntimeError as error:
+            raise TargetError(f"cannot load the model's code from the temporary folder (TMPDIR): {error}") from error
+
+
+class Lane:
+    """One thread's VM and input buffers. A VM is not safe to share."""
+
+    def __init__(self, library: tvm.runtime.Module, device: tvm.runtime.Device, inputs: Sequence[TensorSpec]) -> None:
+        self.vm = VirtualMachine(library, device)
+        self.main = self.vm["main"]
+        self.slots = [tensors.Slot(spec, device) for spec in inputs]
+
+
+class Executor:
+    def __init__(
+        self,
+        code: bytes,
+        requirements: Requirements,
+        signature: Signature,
+        device: int | str | None,
+        threads: int | None,
+    ) -> None:
+        requirements.check()
+        if device is not None and not requirements.opencl:
+            raise TargetError("device goes with an OpenCL target, and this model is compiled for a CPU")
+        self.signature, self.threads, self.is_gpu = signature, thread_count(threads), requirements.opencl
+        found = find_device(device) if self.is_gpu else None
+        self.device = tvm.opencl(found.index) if found else tvm.cpu()
+        self.device_name = found.name if found else requirements.target
+        self._library = _open_library(code)
+        self._lanes = threading.local()
+        weakref.finalize(self, _free_pooled_memory).atexit = False
+
+    def prepare(self, recipe: Recipe, weights: Callable[[int], tvm.runtime.Tensor]) -> tvm.runtime.Tensor:
+        """`weights` gives each of the recipe's weights on the device."""
+        try:
+            inputs = [weights(index) for index in recipe.weights]
+            if recipe.kernel is None:
+                return inputs[0]
+            self._enter()
+            result = tvm.runtime.empty(recipe.shape, recipe.dtype, self.device)
+            self._library.get_function(recipe.kernel, query_imports=True)(*inputs, result)
+        except RuntimeError as error:
+            raise TargetError(f"{self.device_name}: {error}") from error
+        return result
+
+    def lane(self) -> Lane:
+        self._enter()
+        if not hasattr(self._lanes, "own"):
+            self._lanes.own = self.new_lane()
+        lane: Lane = self._lanes.own
+        return lane
+
+    def new_lane(self) -> Lane:
+        return Lane(self._library, self.device, self.signature.inputs)
+
+    def _enter(self) -> None:
+        if not self.is_gpu:
+            use_threads(self.threads)
+
+    def run(
+        self, names: Sequence[str] | None, feeds: Mapping[str, Any], state: Sequence[Any], out: Sequence[Any] | None
+    ) -> list[Any]:
+        inputs = [tensors.checked(spec, given) for spec, given in ordered_feeds(self.signature, feeds)]
+        wanted = self._positions(names)
+        targets = None if out is None else self._targets(out, wanted)
+        try:
+            lane = self.lane()
+            results = lane.main(*map(tensors.Slot.fill, lane.slots, inputs), *state)
+            if out is None or targets is None:
+                return [tensors.to_numpy(results[i]) for i in wanted]
+            for i, target in zip(wanted, targets, strict=True):
+                tensors.write_into(target, results[i])
+            if self.is_gpu:
+                self.device.sync()
+        except RuntimeError as error:
+            raise TargetError(f"{self.device_name}: {error}") from error
+        return list(out)
+
+    def _positions(self, names: Sequence[str] | None) -> Sequence[int]:
+        if not names:
+            return range(len(self.signature.outputs))
+        known = [spec.name for spec in self.signature.outputs]
+        if isinstance(names, str) or not set(names) <= set(known):
+            raise InputError(f"the output names must be None or a list from {known}, not {names!r}")
+        return [known.index(name) for name in names]
+
+    def _targets(self, out: Sequence[Any], wanted: Sequence[int]) -> list[tensors.Value]:
+        if not isinstance(out, list | tuple) or len(out) != len(wanted):
+            raise InputError(f"out must be a list of {len(wanted)} tensor(s), one for each output")
+        targets = []
+        for i, given in zip(wanted, out, strict=True):
+            spec = self.signature.outputs[i]
+            targets.append(target := tensors.checked(spec, given, "output"))
+            if not isinstance(target, np.ndarray):
+                tensors.check_device(spec.name, target, self.device)
+            elif not target.flags.writeable:
+                raise InputError(f"the array for the output {spec.name!r} is read-only")
+        return targets
+
+
+def ordered_feeds(signature: Signature, feeds: Mapping[str, Any]) -> list[tuple[TensorSpec, Any]]:
+    try:
+        pairs = [(spec, feeds[spec.name]) for spec in signature.inputs]
+        if len(feeds) == len(pairs):
+            return pairs
+    except (KeyError, TypeError, IndexError):
+        pass
+    names = [spec.name for spec in signature.inputs]
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"the inputs must be a dict with the keys {names}, not {type(feeds).__name__}")
+    faults = [f"the input {name!r} is missing" for name in names if name not in feeds]
+    faults += [f"there is no input {name!r}" for name in feeds if name not in names]
+    raise InputError(f"{', and '.join(faults)}; the inputs are {names}")

@@ -1,0 +1,31 @@
+"""An OpenCL runtime for TVM, whose wheel has none. `import tvm` calls `register` through an entry point.
+
+This module must not import tvm at its top, because tvm imports it.
+"""
+
+import ctypes
+import functools
+import os
+from importlib import metadata
+
+from tvm_acl_fusion.errors import TargetError
+from tvm_acl_fusion.runtime.folders import cache_folder
+
+
+@functools.cache
+def register() -> None:
+    import tvm
+
+    if tvm.get_global_func("device_api.opencl", allow_missing=True):
+        return  # this TVM has a runtime already
+    path = metadata.distribution("tvm-acl-fusion").locate_file("tvm_acl_fusion/runtime/opencl/libacl_opencl.so")
+    library = ctypes.CDLL(str(path))
+    library.acl_built_for.restype = ctypes.c_char_p
+    built_for = library.acl_built_for().decode()
+    installed = f"{metadata.version('apache-tvm')} {metadata.version('apache-tvm-ffi').split('.post')[0]}"
+    if built_for != installed:
+        raise TargetError(
+            f"the OpenCL runtime was built for apache-tvm and apache-tvm-ffi {built_for}, but {installed} are "
+            "installed; reinstall tvm-acl-fusion"
+        )
+    library.acl_register(os.fsencode(cache_folder() / "opencl"))

@@ -1,0 +1,53 @@
+"""The OpenCL devices of this machine."""
+
+from dataclasses import dataclass
+
+import tvm
+
+from tvm_acl_fusion.errors import TargetError
+from tvm_acl_fusion.runtime import opencl
+
+
+@dataclass(frozen=True)
+class Device:
+    index: int
+    name: str
+    platform: str
+    kind: str  # GPU, CPU or accelerator
+    compute_units: int
+    work_group: int
+    local_memory: int
+
+
+def list_devices() -> list[Device]:
+    """GPUs come first."""
+    opencl.register()
+    query = tvm.get_global_func("acl.opencl.devices", allow_missing=True)
+    if query is None:
+        raise TargetError("this build of TVM has an OpenCL runtime of its own; use the apache-tvm wheel from PyPI")
+    try:
+        rows = query()
+    except RuntimeError as error:
+        raise TargetError(str(error)) from None
+    devices = []
+    for index, (platform, kind) in enumerate(rows):
+        device = tvm.opencl(index)
+        limits = device.multi_processor_count, device.max_threads_per_block, device.max_shared_memory_per_block
+        devices.append(Device(index, str(device.device_name), str(platform), str(kind), *limits))
+    return devices
+
+
+def find_device(choice: int | str | None = None) -> Device:
+    """The device with this index or with this text in its name. By default, the first."""
+    devices = list_devices()
+    if not devices:
+        raise TargetError(
+            "no OpenCL device was found; install your GPU's OpenCL driver (or PoCL: apt install pocl-opencl-icd), "
+            "or use the target cpu"
+        )
+    wanted = str(choice or 0).lower()
+    for device in devices:
+        if int(wanted) == device.index if wanted.isdecimal() else wanted in device.name.lower():
+            return device
+    listing = ", ".join(f"{device.index} ({device.name})" for device in devices)
+    raise TargetError(f"there is no OpenCL device {choice!r}; choose from {listing}")

@@ -1,0 +1,132 @@
+// TVM's view of an OpenCL device: memory, copies and attributes. A tensor's `data` is its cl_mem.
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/reflection/registry.h>
+#include <tvm/runtime/device_api.h>
+
+// The wheel lacks a header that tensor.h includes, and timer.h needs nothing from it.
+#define TVM_RUNTIME_TENSOR_H_
+#include <tvm/runtime/timer.h>
+
+#include <chrono>
+
+#include "runtime.h"
+
+namespace acl {
+namespace {
+
+namespace ffi = tvm::ffi;
+namespace runtime = tvm::runtime;
+
+thread_local int current_device = 0;
+
+void Finish(int device) { Check(cl().Finish(DeviceAt(device).queue()), "waiting for the device"); }
+
+class DeviceApi final : public runtime::DeviceAPI {
+ public:
+  void SetDevice(DLDevice where) final { current_device = where.device_id; }
+
+  void GetAttr(DLDevice where, runtime::DeviceAttrKind kind, ffi::Any* answer) final {
+    if (kind == runtime::kExist) {
+      *answer = static_cast<int>(static_cast<size_t>(where.device_id) < Devices().size());
+      return;
+    }
+    Device& device = DeviceAt(where.device_id);
+    switch (kind) {
+      case runtime::kMaxThreadsPerBlock: *answer = static_cast<int64_t>(device.Ask<size_t>(kMaxWorkGroupSize)); break;
+      case runtime::kWarpSize: *answer = 1; break;
+      case runtime::kMaxSharedMemoryPerBlock: *answer = device.Ask<int64_t>(kLocalMemory); break;
+      case runtime::kDeviceName: *answer = device.Text(kDeviceName); break;
+      case runtime::kMultiProcessorCount: *answer = device.Ask<int32_t>(kComputeUnits); break;
+      case runtime::kDriverVersion: *answer = device.Text(kDriverVersion); break;
+      case runtime::kTotalGlobalMemory: *answer = device.Ask<int64_t>(kGlobalMemory); break;
+      default: break;
+    }
+  }
+
+  void* AllocDataSpace(DLDevice where, size_t bytes, size_t, DLDataType) final {
+    Status status;
+    // OpenCL has no empty buffers.
+    Handle buffer = cl().CreateBuffer(DeviceAt(where.device_id).context(), kReadWrite, bytes ? bytes : 1, nullptr, &status);
+    Check(status, "allocating " + std::to_string(bytes) + " bytes");
+    return buffer;
+  }
+
+  // The driver keeps a buffer until the commands that use it are done.
+  void FreeDataSpace(DLDevice, void* buffer) final {
+    if (!IsForkedChild()) cl().ReleaseMemObject(buffer);
+  }
+
+  void StreamSync(DLDevice where, TVMStreamHandle) final { Finish(where.device_id); }
+
+ protected:
+  void CopyDataFromTo(const void* source, size_t source_offset, void* target, size_t target_offset, size_t bytes,
+                      DLDevice from, DLDevice to, DLDataType, TVMStreamHandle) final {
+    if (bytes == 0 || (source == target && source_offset == target_offset)) return;
+    Handle buffer = const_cast<void*>(source);
+    Handle queue = DeviceAt((from.device_type == kDLOpenCL ? from : to).device_id).queue();
+    constexpr uint32_t kBlocking = 1;  // the caller may free or read its memory as soon as we return
+    if (from.device_type != kDLOpenCL) {
+      const char* host = static_cast<const char*>(source) + source_offset;
+      Check(cl().EnqueueWriteBuffer(queue, target, kBlocking, target_offset, bytes, host, 0, nullptr, nullptr), "uploading");
+    } else if (to.device_type != kDLOpenCL) {
+      char* host = static_cast<char*>(target) + target_offset;
+      Check(cl().EnqueueReadBuffer(queue, buffer, kBlocking, source_offset, bytes, host, 0, nullptr, nullptr), "downloading");
+    } else {
+      Check(cl().EnqueueCopyBuffer(queue, buffer, target, source_offset, target_offset, bytes, 0, nullptr, nullptr), "copying");
+    }
+  }
+};
+
+// Wall time between two idle moments of the device.
+class Timer final : public runtime::TimerNode {
+ public:
+  explicit Timer(int device) : device_(device) {}
+  void Start() final { start_ = WhenIdle(); }
+  void Stop() final { stop_ = WhenIdle(); }
+  int64_t SyncAndGetElapsedNanos() final { return std::chrono::nanoseconds(stop_ - start_).count(); }
+  TVM_FFI_DECLARE_OBJECT_INFO_FINAL("acl.opencl.Timer", Timer, runtime::TimerNode);
+
+ private:
+  std::chrono::steady_clock::time_point WhenIdle() const {
+    Finish(device_);
+    return std::chrono::steady_clock::now();
+  }
+  int device_;
+  std::chrono::steady_clock::time_point start_, stop_;
+};
+
+// Each device's platform and kind, which TVM's attributes do not cover.
+ffi::Array<ffi::Array<ffi::String>> ListDevices() {
+  ffi::Array<ffi::Array<ffi::String>> rows;
+  for (const auto& device : Devices()) {
+    auto type = device->Ask<uint64_t>(kDeviceType);
+    rows.push_back({device->PlatformName(), type & kTypeGpu ? "GPU" : type & kTypeCpu ? "CPU" : "accelerator"});
+  }
+  return rows;
+}
+
+}  // namespace
+
+int CurrentDevice() { return current_device; }
+
+void RegisterDeviceApi() {
+  ffi::reflection::GlobalDef()
+      .def("device_api.opencl",
+           []() -> void* {
+             static runtime::DeviceAPI* api = new DeviceApi;
+             return api;
+           })
+      .def("runtime.timer.opencl", [](DLDevice where) { return runtime::Timer(ffi::make_object<Timer>(where.device_id)); })
+      .def("acl.opencl.devices", ListDevices);
+}
+
+}  // namespace acl
+
+extern "C" __attribute__((visibility("default"))) const char* acl_built_for() { return ACL_BUILT_FOR; }
+
+// Does not touch the driver, so that a process may still fork afterwards.
+extern "C" __attribute__((visibility("default"))) void acl_register(const char* cache_folder) {
+  acl::Program::cache_folder = cache_folder;
+  acl::RegisterDeviceApi();
+  acl::RegisterModule();
+}

@@ -1,0 +1,106 @@
+// The OpenCL driver, opened at run time, and its devices. Declares the little of OpenCL 1.2 that we call.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+namespace acl {
+
+using Handle = void*;  // any OpenCL object
+using Status = int32_t;
+
+constexpr uint32_t kPlatformName = 0x0902;
+constexpr uint32_t kDeviceType = 0x1000, kComputeUnits = 0x1002, kMaxWorkGroupSize = 0x1004, kGlobalMemory = 0x101F,
+                   kLocalMemory = 0x1023, kDeviceName = 0x102B, kDriverVersion = 0x102D, kDeviceVersion = 0x102F;
+constexpr uint32_t kBinarySizes = 0x1165, kBinaries = 0x1166, kBuildLog = 0x1183, kKernelWorkGroupSize = 0x11B0;
+constexpr uint32_t kCommandStart = 0x1282, kCommandEnd = 0x1283;
+constexpr uint64_t kTypeCpu = 2, kTypeGpu = 4, kTypeAll = 0xFFFFFFFF, kReadWrite = 1, kQueueProfiling = 2;
+
+#define ACL_OPENCL_FUNCTIONS(X)                                                                                     \
+  X(Status, GetPlatformIDs, uint32_t, Handle*, uint32_t*)                                                           \
+  X(Status, GetPlatformInfo, Handle, uint32_t, size_t, void*, size_t*)                                              \
+  X(Status, GetDeviceIDs, Handle, uint64_t, uint32_t, Handle*, uint32_t*)                                           \
+  X(Status, GetDeviceInfo, Handle, uint32_t, size_t, void*, size_t*)                                                \
+  X(Handle, CreateContext, const intptr_t*, uint32_t, const Handle*, void*, void*, Status*)                         \
+  X(Handle, CreateCommandQueue, Handle, Handle, uint64_t, Status*)                                                  \
+  X(Status, Finish, Handle)                                                                                         \
+  X(Handle, CreateBuffer, Handle, uint64_t, size_t, void*, Status*)                                                 \
+  X(Status, ReleaseMemObject, Handle)                                                                               \
+  X(Status, EnqueueReadBuffer, Handle, Handle, uint32_t, size_t, size_t, void*, uint32_t, Handle*, Handle*)         \
+  X(Status, EnqueueWriteBuffer, Handle, Handle, uint32_t, size_t, size_t, const void*, uint32_t, Handle*, Handle*)  \
+  X(Status, EnqueueCopyBuffer, Handle, Handle, Handle, size_t, size_t, size_t, uint32_t, Handle*, Handle*)          \
+  X(Handle, CreateProgramWithSource, Handle, uint32_t, const char**, const size_t*, Status*)                        \
+  X(Handle, CreateProgramWithBinary, Handle, uint32_t, const Handle*, const size_t*, const char**, Status*, Status*) \
+  X(Status, BuildProgram, Handle, uint32_t, const Handle*, const char*, void*, void*)                               \
+  X(Status, GetProgramInfo, Handle, uint32_t, size_t, void*, size_t*)                                               \
+  X(Status, GetProgramBuildInfo, Handle, Handle, uint32_t, size_t, void*, size_t*)                                  \
+  X(Status, ReleaseProgram, Handle)                                                                                 \
+  X(Handle, CreateKernel, Handle, const char*, Status*)                                                             \
+  X(Status, GetKernelWorkGroupInfo, Handle, Handle, uint32_t, size_t, void*, size_t*)                               \
+  X(Status, SetKernelArg, Handle, uint32_t, size_t, const void*)                                                    \
+  X(Status, EnqueueNDRangeKernel, Handle, Handle, uint32_t, const size_t*, const size_t*, const size_t*, uint32_t,  \
+    Handle*, Handle*)                                                                                               \
+  X(Status, ReleaseKernel, Handle)                                                                                  \
+  X(Status, GetEventProfilingInfo, Handle, uint32_t, size_t, void*, size_t*)                                        \
+  X(Status, ReleaseEvent, Handle)
+
+struct Driver {
+#define ACL_DECLARE(Result, name, ...) Result (*name)(__VA_ARGS__);
+  ACL_OPENCL_FUNCTIONS(ACL_DECLARE)
+#undef ACL_DECLARE
+};
+
+// Opens the driver on first use. Throws where there is none, and in a child forked after that.
+const Driver& cl();
+
+// In such a child the parent's objects must be left alone.
+bool IsForkedChild();
+
+// Throws an error that names the status, unless that is success.
+void Check(Status status, const std::string& doing);
+
+// Reads a string through one of the clGet…Info functions, whose last three arguments `query` takes.
+template <typename Query>
+std::string ReadText(Query query) {
+  size_t size = 0;
+  Check(query(0, nullptr, &size), "asking the driver");
+  std::string text(size + 1, '\0');
+  Check(query(size, text.data(), nullptr), "asking the driver");
+  return text.c_str();
+}
+
+class Device {
+ public:
+  Device(Handle platform, Handle id) : platform(platform), id(id) {}
+
+  template <typename Number>
+  Number Ask(uint32_t what) const {
+    Number number{};
+    Check(cl().GetDeviceInfo(id, what, sizeof number, &number, nullptr), "asking about the device");
+    return number;
+  }
+  std::string Text(uint32_t what) const;
+  std::string PlatformName() const;
+
+  Handle context();
+  // One in-order queue for all threads, so a buffer may be reused as soon as its last reader is enqueued.
+  Handle queue();
+  Handle profiling_queue();
+
+  const Handle platform, id;
+
+ private:
+  Handle NewQueue(uint64_t properties);
+  Handle context_ = nullptr, queue_ = nullptr, profiling_queue_ = nullptr;
+  std::once_flag context_made_, queue_made_, profiling_queue_made_;
+};
+
+// GPUs first, then accelerators, then CPUs. Empty where there is no driver.
+const std::vector<std::unique_ptr<Device>>& Devices();
+Device& DeviceAt(int index);
+
+}  // namespace acl

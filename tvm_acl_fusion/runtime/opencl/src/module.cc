@@ -1,0 +1,285 @@
+// A module of OpenCL kernels: reads TVM's format, builds the kernels and launches them.
+#include <tvm/ffi/cast.h>
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/dtype.h>
+#include <tvm/ffi/extra/module.h>
+#include <tvm/ffi/reflection/registry.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <future>
+#include <map>
+#include <optional>
+#include <sstream>
+#include <thread>
+
+#include "runtime.h"
+
+namespace acl {
+namespace {
+
+namespace ffi = tvm::ffi;
+using Sizes = std::array<size_t, 3>;
+
+// Drivers pay a fixed price for each program, but build different programs in parallel.
+constexpr size_t kKernelsInProgram = 6;
+
+// While a thread traces, its launches go to the profiling queue and leave their events here.
+thread_local std::optional<std::vector<std::pair<std::string, Handle>>> trace;
+
+class Reader {
+ public:
+  explicit Reader(const std::string& bytes) : rest_(bytes) {}
+  template <typename Plain>
+  Plain Value() {
+    Plain value;
+    std::memcpy(&value, Take(sizeof value).data(), sizeof value);
+    return value;
+  }
+  uint64_t Count() { return Value<uint64_t>(); }
+  std::string Text() { return std::string(Take(Count())); }
+
+ private:
+  std::string_view Take(uint64_t size) {
+    if (size > rest_.size()) TVM_FFI_THROW(RuntimeError) << "OpenCL: the module of kernels is truncated";
+    std::string_view part = rest_.substr(0, size);
+    rest_.remove_prefix(size);
+    return part;
+  }
+  std::string_view rest_;
+};
+
+struct KernelInfo {
+  std::string name, source;
+  std::vector<DLDataType> arguments;
+  std::vector<std::string> launch_tags;  // blockIdx.x counts groups, threadIdx.x the threads in one
+};
+
+// One kernel on one device. Its arguments are shared state, so launches take turns.
+struct BuiltKernel {
+  std::shared_ptr<Program> program;
+  Handle handle = nullptr;
+  size_t thread_limit = 0;
+  std::map<Sizes, std::unique_ptr<Program>> regrouped;
+  std::mutex turn;
+};
+
+void SetArgument(Handle kernel, uint32_t index, DLDataType type, ffi::AnyView argument) {
+  auto set = [&](auto value, size_t size) { Check(cl().SetKernelArg(kernel, index, size, &value), "setting an argument"); };
+  if (type.code == kDLOpaqueHandle) return set(argument.cast<void*>(), sizeof(Handle));
+  if (type.code != kDLFloat) return set(argument.cast<int64_t>(), type.bits / 8);  // little-endian: the low bytes
+  if (type.bits == 32) return set(argument.cast<float>(), 4);
+  if (type.bits == 64) return set(argument.cast<double>(), 8);
+  TVM_FFI_THROW(RuntimeError) << "OpenCL: a kernel cannot take a " << int{type.bits} << "-bit float by value";
+}
+
+// The source with its group and thread numbers taken from the global one, so that any real group size will do.
+std::string Regroup(const std::string& source, const Sizes& local) {
+  std::ostringstream text;
+  text << "#define GROUP_SIZE(d) ((d) == 0 ? " << local[0] << " : (d) == 1 ? " << local[1] << " : " << local[2] << ")\n"
+       << "#undef get_local_id\n#define get_local_id(d) (get_global_id(d) % GROUP_SIZE(d))\n"
+       << "#undef get_group_id\n#define get_group_id(d) (get_global_id(d) / GROUP_SIZE(d))\n"
+       << source;
+  return text.str();
+}
+
+class Module final : public ffi::ModuleObj {
+ public:
+  explicit Module(std::string bytes) : bytes_(std::move(bytes)) {
+    Reader reader(bytes_);
+    if (reader.Text() != "cl") TVM_FFI_THROW(RuntimeError) << "OpenCL: only modules of source code can be loaded";
+    for (uint64_t count = reader.Count(); count > 0; --count) {
+      KernelInfo info;
+      reader.Text();  // the name again, as the key
+      info.name = reader.Text();
+      for (uint64_t n = reader.Count(); n > 0; --n) info.arguments.push_back(reader.Value<DLDataType>());
+      for (uint64_t n = reader.Count(); n > 0; --n) info.launch_tags.push_back(reader.Text());
+      for (uint64_t n = reader.Count(); n > 0; --n) reader.Value<int32_t>();  // tags that only CUDA uses
+      infos_.push_back(std::move(info));
+    }
+    code_ = reader.Text();
+    // In a fixed order, so that the same kernels always make the same programs for the cache.
+    std::sort(infos_.begin(), infos_.end(), [](auto& a, auto& b) { return a.name < b.name; });
+    for (KernelInfo& info : infos_) info.source = SourceOf(info.name);
+  }
+
+  const char* kind() const final { return "opencl"; }
+  int GetPropertyMask() const final { return ffi::Module::kBinarySerializable | ffi::Module::kRunnable; }
+  ffi::Bytes SaveToBytes() const final { return ffi::Bytes(bytes_); }
+  ffi::String InspectSource(const ffi::String&) const final {
+    std::string text;
+    for (const KernelInfo& info : infos_) text += info.source;
+    return text;
+  }
+
+  ffi::Optional<ffi::Function> GetFunction(const ffi::String& name) final {
+    auto found = std::find_if(infos_.begin(), infos_.end(), [&](auto& info) { return name == info.name; });
+    if (found == infos_.end()) return std::nullopt;
+    return ffi::Function::FromPacked([self = ffi::GetObjectPtr<Module>(this), index = found - infos_.begin()](
+                                         ffi::PackedArgs args, ffi::Any*) { self->Launch(index, args); });
+  }
+
+ private:
+  // The kernel's chunk of the code, less the prototypes of all kernels that TVM puts in each chunk.
+  std::string SourceOf(const std::string& name) const {
+    const std::string marker = "// Function: ";
+    size_t start = code_.find(marker + name + '\n');
+    if (start == std::string::npos) TVM_FFI_THROW(RuntimeError) << "OpenCL: the module has no source for " << name;
+    std::istringstream chunk(code_.substr(start, code_.find(marker, start + 1) - start));
+    std::string source;
+    for (std::string line; std::getline(chunk, line);) {
+      if (line.rfind("__kernel ", 0) != 0 || line.back() != ';') source += line + '\n';
+    }
+    return source;
+  }
+
+  // Builds all the kernels at the first launch on a device.
+  std::vector<BuiltKernel>& KernelsFor(int device_index) {
+    Device& device = DeviceAt(device_index);
+    std::lock_guard lock(building_);
+    if (auto found = built_.find(device_index); found != built_.end()) return found->second;
+    std::vector<BuiltKernel> kernels(infos_.size());
+    std::atomic<size_t> next = 0;
+    auto work = [&] {
+      for (size_t first; (first = next.fetch_add(kKernelsInProgram)) < infos_.size();) Build(device, first, kernels);
+    };
+    size_t programs = (infos_.size() + kKernelsInProgram - 1) / kKernelsInProgram;
+    {
+      std::vector<std::future<void>> helpers;
+      for (size_t i = 1; i < std::min<size_t>(programs, std::thread::hardware_concurrency()); ++i) {
+        helpers.push_back(std::async(std::launch::async, work));
+      }
+      work();
+      for (auto& helper : helpers) helper.get();
+    }
+    return built_[device_index] = std::move(kernels);
+  }
+
+  void Build(Device& device, size_t first, std::vector<BuiltKernel>& kernels) const {
+    std::string source;
+    std::vector<std::string> names;
+    for (size_t i = first; i < std::min(first + kKernelsInProgram, infos_.size()); ++i) {
+      source += infos_[i].source;
+      names.push_back(infos_[i].name);
+    }
+    auto program = std::make_shared<Program>(device, source, names);
+    for (size_t i = 0; i < names.size(); ++i) {
+      BuiltKernel& kernel = kernels[first + i];
+      kernel.program = program;
+      kernel.handle = program->kernels[i];
+      Check(cl().GetKernelWorkGroupInfo(kernel.handle, device.id, kKernelWorkGroupSize, sizeof kernel.thread_limit,
+                                        &kernel.thread_limit, nullptr),
+            "asking for a kernel's limits");
+    }
+  }
+
+  void Launch(size_t index, ffi::PackedArgs args) {
+    const KernelInfo& info = infos_[index];
+    TVM_FFI_ICHECK_EQ(static_cast<size_t>(args.size()), info.arguments.size() + info.launch_tags.size());
+    Sizes groups{1, 1, 1}, local{1, 1, 1}, global;
+    for (size_t i = 0; i < info.launch_tags.size(); ++i) {
+      const std::string& tag = info.launch_tags[i];
+      (tag[0] == 'b' ? groups : local).at(tag.back() - 'x') = args[info.arguments.size() + i].cast<int64_t>();
+    }
+    for (size_t axis = 0; axis < 3; ++axis) {
+      if ((global[axis] = groups[axis] * local[axis]) == 0) return;
+    }
+    Device& device = DeviceAt(CurrentDevice());
+    BuiltKernel& kernel = KernelsFor(CurrentDevice())[index];
+    std::lock_guard lock(kernel.turn);
+    bool fits = local[0] * local[1] * local[2] <= kernel.thread_limit;
+    Handle handle = fits ? kernel.handle : Regrouped(device, info, kernel, local), event;
+    for (size_t i = 0; i < info.arguments.size(); ++i) SetArgument(handle, i, info.arguments[i], args[i]);
+    Status status = cl().EnqueueNDRangeKernel(trace ? device.profiling_queue() : device.queue(), handle, 3, nullptr,
+                                              global.data(), fits ? local.data() : nullptr, 0, nullptr,
+                                              trace ? &event : nullptr);
+    if (status != 0) Check(status, "launching " + info.name);
+    if (trace) trace->emplace_back(info.name, event);
+  }
+
+  // For a kernel whose own limit is below the group that it asks for. The driver then chooses the group.
+  static Handle Regrouped(Device& device, const KernelInfo& info, BuiltKernel& kernel, const Sizes& local) {
+    if (info.source.find("__local ") != std::string::npos) {
+      TVM_FFI_THROW(RuntimeError) << "OpenCL: " << info.name << " shares local memory among "
+                                  << local[0] * local[1] * local[2] << " threads, but " << device.Text(kDeviceName)
+                                  << " allows it " << kernel.thread_limit
+                                  << "; compile for this device, or for a target without local memory such as mali";
+    }
+    auto& program = kernel.regrouped[local];
+    if (!program) program = std::make_unique<Program>(device, Regroup(info.source, local), std::vector{info.name});
+    return program->kernels[0];
+  }
+
+  std::string bytes_, code_;
+  std::vector<KernelInfo> infos_;
+  std::map<int, std::vector<BuiltKernel>> built_;
+  std::mutex building_;
+};
+
+ffi::Module FromBytes(const ffi::Bytes& bytes) { return ffi::Module(ffi::make_object<Module>(std::string(bytes))); }
+
+// Runs `work`, and returns [kernel, start, end] in the device's nanoseconds for each launch that it made.
+ffi::Array<ffi::Any> Trace(int device_index, const ffi::Function& work) {
+  Device& device = DeviceAt(device_index);
+  Check(cl().Finish(device.queue()), "waiting for the device");
+  struct Scope {
+    Handle queue;
+    ~Scope() {
+      cl().Finish(queue);
+      for (auto& launch : *trace) cl().ReleaseEvent(launch.second);
+      trace.reset();
+    }
+  } scope{device.profiling_queue()};
+  trace.emplace();
+  work();
+  Check(cl().Finish(scope.queue), "waiting for the device");
+  ffi::Array<ffi::Any> launches;
+  for (auto& [name, event] : *trace) {
+    int64_t start, end;
+    Check(cl().GetEventProfilingInfo(event, kCommandStart, sizeof start, &start, nullptr), "reading a kernel's time");
+    Check(cl().GetEventProfilingInfo(event, kCommandEnd, sizeof end, &end, nullptr), "reading a kernel's time");
+    launches.push_back(ffi::Array<ffi::Any>{ffi::String(name), start, end});
+  }
+  return launches;
+}
+
+// Writes what the compiler hands us in the format of saved modules, so that there is one way in.
+ffi::Module FromCompiler(const ffi::Bytes& code, const ffi::String& format, const ffi::Map<ffi::String, ffi::Any>& infos,
+                         const ffi::Any&) {
+  std::string bytes;
+  auto put = [&](auto value) { bytes.append(reinterpret_cast<const char*>(&value), sizeof value); };
+  auto put_text = [&](const std::string& text) { put(uint64_t{text.size()}), bytes += text; };
+  put_text(format);
+  put(uint64_t{infos.size()});
+  for (auto [key, value] : infos) {
+    // The layout of TVM's runtime.FunctionInfo, whose header the wheel does not ship whole.
+    struct Fields : ffi::Object {
+      ffi::String name;
+      ffi::Array<DLDataType> arguments;
+      ffi::Array<ffi::String> launch_tags;
+    };
+    const auto* info = static_cast<const Fields*>(value.cast<ffi::ObjectRef>().get());
+    put_text(key);
+    put_text(info->name);
+    put(uint64_t{info->arguments.size()});
+    for (DLDataType type : info->arguments) put(type);
+    put(uint64_t{info->launch_tags.size()});
+    for (const ffi::String& tag : info->launch_tags) put_text(tag);
+    put(uint64_t{0});
+  }
+  put_text(code);
+  return FromBytes(bytes);
+}
+
+}  // namespace
+
+void RegisterModule() {
+  ffi::reflection::GlobalDef()
+      .def("ffi.Module.create.opencl", FromCompiler)
+      .def("ffi.Module.load_from_bytes.opencl", FromBytes)
+      .def("acl.opencl.trace", Trace);
+}
+
+}  // namespace acl

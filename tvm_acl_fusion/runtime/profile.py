@@ -1,0 +1,89 @@
+"""Times each kernel where it runs: inside the model, with the caches as the kernels before it left them."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+
+from tvm_acl_fusion.runtime import tensors
+from tvm_acl_fusion.runtime.executor import ordered_feeds
+from tvm_acl_fusion.runtime.loaded import LoadedModel
+
+Launches = list[tuple[str, int, int]]  # a kernel's name, and its start and end in nanoseconds
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    id: str
+    nodes: tuple[str, ...]  # the model's names for the operators of its group
+    start: float  # seconds from the start of the first kernel
+    seconds: float
+    flops: int
+
+
+def profile(model: LoadedModel, feeds: Mapping[str, Any], runs: int = 20) -> list[KernelTime]:
+    """The median of `runs` runs for each kernel, in the order of running."""
+    executor = model.executor
+    executor.run(None, feeds, model.state, None)
+    lane = executor.lane()
+    given = [tensors.checked(spec, value) for spec, value in ordered_feeds(executor.signature, feeds)]
+    arguments = [*map(tensors.Slot.fill, lane.slots, given), *model.state]
+    if executor.is_gpu:
+        trace = tvm.get_global_func("acl.opencl.trace")
+        recorded = [trace(executor.device.index, lambda: lane.main(*arguments)) for _ in range(runs)]
+        samples = [[(str(name).removesuffix("_kernel"), start, end) for name, start, end in run] for run in recorded]
+    else:
+        samples = _time_on_the_cpu(executor.new_lane().vm, arguments, runs)
+
+    known = {kernel["name"]: (group, kernel) for group in model.plan["groups"] for kernel in group["kernels"]}
+    launched: Counter[str] = Counter()
+    times = []
+    for position, (name, _, _) in enumerate(samples[0]):
+        unit = f"{name}.{launched[name]}"
+        launched[name] += 1
+        group, kernel = known.get(unit, ({"nodes": ()}, {"flops": 0}))
+        start = statistics.median(run[position][1] - run[0][1] for run in samples) / 1e9
+        seconds = statistics.median(run[position][2] - run[position][1] for run in samples) / 1e9
+        times.append(KernelTime(unit, tuple(group["nodes"]), start, seconds, kernel["flops"]))
+    return times
+
+
+def _time_on_the_cpu(vm: Any, arguments: list[Any], runs: int) -> list[Launches]:
+    """Notes the VM's calls once, and then makes them again with nothing between them but the clock."""
+    calls = []
+
+    def note(function: Any, name: str, before: bool, result: Any, *operands: Any) -> int:
+        if before and not name.startswith("vm.builtin."):
+            calls.append((str(name), function, operands))
+        return 0
+
+    vm.set_instrument(note)
+    vm["main"](*arguments)
+    samples: list[Launches] = [[] for _ in range(runs)]
+    for launches in samples:
+        for name, function, operands in calls:
+            start = time.perf_counter_ns()
+            function(*operands)
+            launches.append((name, start, time.perf_counter_ns()))
+    return samples
+
+
+def chrome_trace(times: list[KernelTime]) -> dict[str, Any]:
+    """For chrome://tracing or Perfetto."""
+    events = [
+        {
+            "name": t.id,
+            "ph": "X",
+            "pid": 0,
+            "tid": 0,
+            "ts": t.start * 1e6,
+            "dur": t.seconds * 1e6,
+            "args": {"nodes": t.nodes, "flops": t.flops},
+        }
+        for t in times
+    ]
+    return {"traceEvents": events}

@@ -1,0 +1,99 @@
+"""The caller's arrays on their way in and out."""
+
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+
+from tvm_acl_fusion.errors import InputError
+from tvm_acl_fusion.runtime.signature import TensorSpec
+
+Value = Any  # a NumPy array, or a TVM tensor on an OpenCL device
+
+_CPU = 1  # DLPack's number for it
+_ALIGNMENT = 64  # bytes; kernels assume it
+
+
+def as_value(name: str, given: Any) -> Value:
+    """A view of anything that speaks DLPack."""
+    if isinstance(given, np.ndarray):
+        return given
+    if isinstance(given, np.generic):
+        return np.asarray(given)
+    if not hasattr(given, "__dlpack_device__"):
+        raise InputError(f"{name!r} must be a NumPy array or a DLPack tensor, not {type(given).__name__}")
+    try:
+        return np.from_dlpack(given) if given.__dlpack_device__()[0] == _CPU else tvm_ffi.from_dlpack(given)
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise InputError(f"{name!r} cannot be shared through DLPack: {error}") from error
+
+
+def checked(spec: TensorSpec, given: Any, role: str = "input") -> Value:
+    value = as_value(spec.name, given)
+    dtype = value.dtype.name if isinstance(value, np.ndarray) else str(value.dtype)
+    if dtype != spec.dtype:
+        raise InputError(f"the {role} {spec.name!r} must be {spec.dtype}, not {dtype}; convert it with astype")
+    if value.shape != spec.shape:
+        raise InputError(f"the {role} {spec.name!r} must have the shape {spec.shape}, not {tuple(value.shape)}")
+    return value
+
+
+def check_device(name: str, value: Value, device: tvm.runtime.Device) -> None:
+    if value.device != device or not value.is_contiguous():
+        raise InputError(f"{name!r} is on {value.device}; it must be on the CPU, or contiguous on {device}")
+
+
+def copy_to(device: tvm.runtime.Device, value: Value) -> tvm.runtime.Tensor:
+    if isinstance(value, np.ndarray):
+        slot = Slot(TensorSpec("", value.shape, value.dtype.name), device)
+        return slot.fill(value)
+    return value.copyto(device)
+
+
+class Slot:
+    """One input's place on the device. Each run copies the caller's array there, however that lies in memory."""
+
+    def __init__(self, spec: TensorSpec, device: tvm.runtime.Device) -> None:
+        self._spec, self._device = spec, device
+        self._tensor = tvm.runtime.empty(spec.shape, spec.dtype, device)
+        self._view = writable_view(self._tensor) if device.dlpack_device_type() == _CPU else None
+
+    def fill(self, value: Value) -> tvm.runtime.Tensor:
+        if not isinstance(value, np.ndarray):
+            check_device(self._spec.name, value, self._device)
+            return value
+        if self._view is not None:
+            self._view[...] = value
+        else:
+            self._tensor.copyfrom(np.asarray(value, self._spec.dtype, order="C"))
+        return self._tensor
+
+
+class _Memory:
+    """Shows a CPU tensor to NumPy, and keeps it alive for as long as an array uses it."""
+
+    def __init__(self, tensor: tvm.runtime.Tensor) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": tuple(tensor.shape),
+            "typestr": np.dtype(str(tensor.dtype)).str,
+            "data": (tensor.data_ptr(), False),
+        }
+
+
+def writable_view(tensor: tvm.runtime.Tensor) -> np.ndarray:
+    return np.asarray(_Memory(tensor))
+
+
+def to_numpy(tensor: tvm.runtime.Tensor) -> np.ndarray:
+    """A new array that is the caller's alone."""
+    return np.from_dlpack(tensor).copy() if tensor.device.dlpack_device_type() == _CPU else tensor.numpy()
+
+
+def write_into(target: Value, tensor: tvm.runtime.Tensor) -> None:
+    if not isinstance(target, np.ndarray):
+        tensor.copyto(target)
+    else:
+        target[...] = np.from_dlpack(tensor) if tensor.device.dlpack_device_type() == _CPU else tensor.numpy()
