@@ -105,7 +105,8 @@ def _windowed(writer: _Propagator, call: Expr) -> _Placed | None:
     name, x = str(op_name(call)), call.args[0]
     if name == "image.resize2d":
         kept = ("method", "coordinate_transformation_mode", "rounding_method", "cubic_alpha", "cubic_exclude")
-        settings = attributes(call, *kept, "roi", "extrapolation_value", "out_dtype", "layout")
+        settings = attributes(call, *kept, "extrapolation_value", "out_dtype", "layout")
+        settings["roi"] = [bound.value for bound in call.attrs.roi]
         operator = R.image.resize2d
     else:
         settings, operator = window_attributes(call), getattr(R.nn, name.removeprefix("nn."))

@@ -34,6 +34,15 @@ class Span(NamedTuple):
     writes: Callable[[int], Expr]  # whether this pixel of the span is in the output
 
 
+class Factors(NamedTuple):
+    """What a contraction multiplies."""
+
+    source: Argument
+    weights: Argument
+    table: Rows | None  # finds the source's rows in place of the contraction's own arithmetic
+    zeros: Argument | None  # a row to read for padding, where the back end asks for one
+
+
 class Backend(ABC):
     math: type[Math]
 
@@ -61,16 +70,7 @@ class Backend(ABC):
         """Covers the rows of a window: the kernel's row, the input's row, and whether that is in the image."""
 
     @abstractmethod
-    def contract(
-        self,
-        contraction: Contraction,
-        config: Config,
-        source: Argument,
-        weights: Argument,
-        sink: "Sink",
-        rows: Rows | None,
-    ) -> None:
-        """Emits a contraction. `rows`, if given, finds the input's rows in place of the contraction's arithmetic."""
+    def contract(self, contraction: Contraction, config: Config, factors: Factors, sink: "Sink") -> None: ...
 
     @abstractmethod
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from schedules import winograd
-from schedules.backend import Backend, Sink
+from schedules.backend import Backend, Factors, Sink
 from schedules.concat import concat
 from schedules.cpu import Cpu
 from schedules.definitions import computes
@@ -14,6 +14,7 @@ from schedules.depthwise import depthwise
 from schedules.gpu import Gpu
 from schedules.indexing import Expr
 from schedules.kernel import Kernel
+from schedules.methods import reads_zeros
 from schedules.targets import CpuTarget, Target
 from schedules.tir import Argument, function
 from schedules.vocabulary import Concat, DepthwiseConv2d, LayerNorm, Pool2d, Reduce, Resize, Softmax
@@ -34,8 +35,10 @@ def _contract(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -
         offset = table[(m // m0 * taps + tap) * m0 + m % m0]
         return offset + contraction.group_offset(g), offset >= 0
 
-    rows = look_up if kernel.role == "indirect" else None
-    backend.contract(contraction, kernel.config, arguments[0], arguments[1], Sink(backend, kernel, arguments), rows)
+    table = look_up if kernel.role == "indirect" else None
+    zeros = arguments[len(kernel.inputs) - 1] if reads_zeros(kernel.problem, kernel.role, kernel.config) else None
+    factors = Factors(arguments[0], arguments[1], table, zeros)
+    backend.contract(contraction, kernel.config, factors, Sink(backend, kernel, arguments))
 
 
 # By role, or for the role "root" by the type of the operator.
@@ -44,6 +47,7 @@ _TE_COMPUTES: dict[object, Callable[[computes.Operands], computes.Element | None
     "pack_weights": computes.pack_weights,
     "pack_depthwise_weights": computes.pack_depthwise_weights,
     "indirection_table": computes.indirection_table,
+    "zeros": computes.zeros,
     "gather_windows": computes.gather_windows,
     "partial_reduce": computes.partial_reduce,
     Pool2d: computes.pool,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from schedules.indexing import Expr, filled, lanes_of
+from schedules.keep import keep
 from schedules.vocabulary import Literal
 
 Let = Callable[[Expr], Expr]  # names a value, so that it is computed once
@@ -24,12 +25,14 @@ class Math:
     """Uses the device's own exp, erf and tanh. NaN passes through every operator, as it does in NumPy."""
 
     def __init__(self, let: Let) -> None:
-        self.let = let
+        self.let: Let = lambda value: let(keep(value))
 
     def literal(self, literal: Literal) -> Expr:
         # TVM prints seven digits, folds x × 0 to 0 even for NaN, and refuses x / 0: hide such values from it.
         if literal.value != 0 and Literal.of(float(f"{literal.value:e}")) == literal:
             return tirx.const(literal.value, "float32")
+        if literal.bits == 0:  # these bits TVM takes for a null pointer
+            return tirx.abs(self.literal(Literal.of(-0.0)))
         return self.from_bits(tirx.const(literal.bits, "int32"))
 
     def from_bits(self, bits: Expr) -> Expr:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from schedules import winograd
 from schedules.definitions.contraction import Convolution, contraction_of, needs_gathering
 from schedules.indexing import ceil_div, round_up
-from schedules.kernel import Config, Kernel, Problem
+from schedules.kernel import Config, CpuConfig, Kernel, Problem
 from schedules.vocabulary import (
     MAX_ELEMENTS,
     Conv2d,
@@ -63,6 +63,11 @@ def flops(kernel: Kernel) -> int:
     return 0
 
 
+def reads_zeros(problem: Problem, method: str, config: Config) -> bool:
+    """A CPU's inner loop tests nothing, so where rows are found one by one, those in the padding point to zeros."""
+    return isinstance(config, CpuConfig) and (method == "indirect" or isinstance(problem.op, ConvTranspose2d))
+
+
 def _packed(problem: Problem, config: Config) -> TensorInfo:
     contraction = contraction_of(problem)
     depth = round_up(contraction.taps * contraction.depth, config.depth_step)
@@ -103,6 +108,8 @@ def plan(problem: Problem, epilogue: Epilogue, method: str, config: Config | Non
         elif method == "gemm" and needs_gathering(problem):
             windows = TensorInfo((sums.rows, sums.groups, sums.taps, sums.depth), tensors[0].dtype)
             sources[0] = launch("gather_windows", [0], windows)
+        if reads_zeros(problem, method, config):
+            sources.append(launch("zeros", [], TensorInfo((sums.depth,), tensors[0].dtype)))
         launch(method, sources)
     elif isinstance(op, Reduce) and (count := tensors[0].size // problem.output.size) > _LONG_REDUCTION:
         chunks = TensorInfo((math.isqrt(count), *problem.output.shape), problem.output.dtype)

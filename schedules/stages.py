@@ -85,12 +85,12 @@ def _sizes(schedule: s_tir.Schedule, loops: list[Expr]) -> list[int]:
     return [size for loop in loops if (size := extent(schedule, loop)) > 1]
 
 
-def move_to_registers(schedule: s_tir.Schedule, block: Expr, loop: Expr) -> tuple[list[Expr], list[Expr]]:
+def move_to_registers(schedule: s_tir.Schedule, block: Expr, loop: Expr, scope: str) -> tuple[list[Expr], list[Expr]]:
     """Computes a reduction under `loop`. Returns the spatial and the reducing loops that it has there."""
     kinds = [axis.iter_type == tirx.IterVar.DataPar for axis in schedule.get(block).iter_vars]
     schedule.compute_at(block, loop, preserve_unit_loops=True)
     for buffer in range(len(schedule.get(block).writes)):
-        schedule.set_scope(block, buffer, "local")
+        schedule.set_scope(block, buffer, scope)
     own = list(schedule.get_loops(block))[-len(kinds) :]
     return [x for x, kind in zip(own, kinds, strict=True) if kind], [
         x for x, kind in zip(own, kinds, strict=True) if not kind

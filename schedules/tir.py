@@ -80,7 +80,8 @@ class Array:
 
     @classmethod
     def allocate(cls, name: str, size: int, lanes: int = 1, scope: str = "local") -> "Array":
-        return cls(named(name, T.alloc_buffer((size,), vector_type(lanes), scope=scope)))
+        on_the_stack = {"disable_lower_builtin": True}  # on a CPU, TVM would take it from the heap
+        return cls(named(name, T.alloc_buffer((size,), vector_type(lanes), scope=scope, annotations=on_the_stack)))
 
     @classmethod
     def at(cls, name: str, pointer: Expr, size: int, dtype: str = "float32") -> "Array":

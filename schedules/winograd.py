@@ -11,6 +11,7 @@ from tvm import tirx
 from schedules.backend import Backend, Sink
 from schedules.definitions.contraction import pixel_offset, window_axes
 from schedules.indexing import Expr, all_of, ceil_div, filled, guarded, lanes_of, unravel, within
+from schedules.keep import keep
 from schedules.kernel import Kernel, Problem
 from schedules.tir import Argument, let, when
 from schedules.vocabulary import MatMul, TensorInfo
@@ -65,7 +66,7 @@ def _combine(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
     total = terms[0][1] * float(terms[0][0]) if terms[0][0] != 1 else terms[0][1]
     for c, value in terms[1:]:
         total = total + value if c == 1 else total - value if c == -1 else value * filled(c, lanes_of(value)) + total
-    return let(total)
+    return let(keep(total))
 
 
 def _transform(matrix: Matrix, elements: Sequence[Sequence[Expr]]) -> Iterator[tuple[int, int, Expr]]:

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from tvm import tirx
 
-from schedules.backend import Backend, Point, Rows, Sink, Span
-from schedules.cpu import contraction as nests
+from schedules.backend import Backend, Factors, Point, Sink, Span
 from schedules.cpu import default
+from schedules.cpu.contraction import Nest
 from schedules.cpu.rows import row_spans, vectors, window_rows
 from schedules.definitions.contraction import Axis, Contraction, Convolution
 from schedules.epilogue import evaluate
@@ -51,21 +51,13 @@ class Cpu(Backend):
     def window_rows(self, height: Axis, output_y: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
         return ((r, y, True) for r, y in window_rows(height, output_y))
 
-    def contract(
-        self,
-        contraction: Contraction,
-        config: Config,
-        source: Argument,
-        weights: Argument,
-        sink: Sink,
-        rows: Rows | None,
-    ) -> None:
+    def contract(self, contraction: Contraction, config: Config, factors: Factors, sink: Sink) -> None:
         assert isinstance(config, CpuConfig)
-        nest = nests.Nest(contraction, config, min(self.target.lanes, config.n0), source, weights, sink)
-        if rows is None and isinstance(contraction, Convolution) and not contraction.is_pointwise:
+        nest = Nest(contraction, config, min(self.target.lanes, config.n0), factors, sink)
+        if factors.table is None and isinstance(contraction, Convolution) and not contraction.is_pointwise:
             nest.sweep_rows(contraction)
         else:
-            nest.follow_pointers(rows or contraction.row)
+            nest.follow_pointers()
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return default.schedule(function, self.target)

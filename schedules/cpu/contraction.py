@@ -12,12 +12,12 @@ from itertools import groupby
 
 from tvm import ir, tirx
 
-from schedules.backend import Rows, Sink
+from schedules.backend import Factors, Sink
 from schedules.cpu.rows import row_spans, window_rows
 from schedules.definitions.contraction import Contraction, Convolution, pixel_offset
-from schedules.indexing import Expr, ceil_div, filled, unravel
+from schedules.indexing import Expr, ceil_div, unravel
 from schedules.kernel import CpuConfig
-from schedules.tir import Argument, Array, Tile, let, loop, pragma, run, tile_sizes, when
+from schedules.tir import Array, Tile, let, loop, pragma, run, tile_sizes, when
 
 # TIR cannot choose between two pointers. LLVM inlines this.
 _CHOOSE = """
@@ -46,22 +46,20 @@ class Nest:
     contraction: Contraction
     config: CpuConfig
     lanes: int
-    source: Argument
-    weights: Argument
+    factors: Factors
     sink: Sink
 
-    def follow_pointers(self, rows: Rows) -> None:
+    def follow_pointers(self) -> None:
         """A tile is any m0 consecutive rows. For each tap, each has a pointer: into the input, or to zeros."""
         contraction, m0 = self.contraction, self.config.m0
+        rows = self.factors.table or contraction.row
         with pragma("import_llvm", _CHOOSE):
             for work in self._share_out(ceil_div(contraction.rows, m0)):
-                padded = rows(work.group, tirx.Var("m", "int32"), tirx.Var("tap", "int32"))[1] is not True
-                zeros = self._zeros() if padded else None
                 for height in tile_sizes(work.tile, contraction.rows, m0):
                     tile = Tile(height, ceil_div(work.width, self.lanes), self.lanes)
                     with loop(contraction.taps, "tap") as tap:
                         readers = {
-                            m: self._reader(*rows(work.group, work.tile * m0 + m, tap), zeros) for m in range(height)
+                            m: self._reader(*rows(work.group, work.tile * m0 + m, tap)) for m in range(height)
                         }
                         self._multiply(tile, work, tap * contraction.depth, contraction.depth, readers)
                     self._finish(tile, work, work.tile * m0)
@@ -105,22 +103,14 @@ class Nest:
                     ahead = start + depth * n0 + inner * (depth * self._prefetch_step)
                     yield _Work(group, tile, panel * n0, width, start, ahead)
 
-    def _zeros(self) -> Array:
-        count = self.contraction.depth if self.contraction.step == 1 else 1
-        zeros = Array.allocate("zeros", count)
-        with loop(count // self.lanes, "i") as i, when(count >= self.lanes):
-            zeros[tirx.Ramp(tirx.convert(i * self.lanes), 1, self.lanes)] = filled(0.0, self.lanes)
-        for i in range(count - count % self.lanes, count):
-            zeros[i] = filled(0.0, 1)
-        return zeros
-
-    def _reader(self, offset: Expr, exists: Expr = True, zeros: Array | None = None) -> Callable[[Expr], Expr]:
+    def _reader(self, offset: Expr, exists: Expr = True) -> Callable[[Expr], Expr]:
         """Reads the k-th value of one row of the input."""
         step, offset = self.contraction.step, let(offset, "row")
-        if exists is True or zeros is None:
-            return lambda k: self.source[offset + k * step]
-        exists, inside = let(tirx.convert(exists), "exists"), self.source.address(offset)
-        operands = [ir.StringImm("choose_pointer"), exists, inside, zeros.address(0)]
+        if exists is True:
+            return lambda k: self.factors.source[offset + k * step]
+        assert self.factors.zeros
+        exists, inside = let(tirx.convert(exists), "exists"), self.factors.source.address(offset)
+        operands = [ir.StringImm("choose_pointer"), exists, inside, self.factors.zeros.address(0)]
         pointer = let(ir.Call("tirx.call_pure_extern", operands, ret_ty=inside.ty), "pointer")
         row = Array.at("values", pointer, self.contraction.depth * step)
         stride = 1 if step == 1 else let(tirx.Select(exists, step, 0))
@@ -134,11 +124,11 @@ class Nest:
         with loop(depth, "k") as k:
             start = work.panel_start + (first + k) * self.config.n0
             weights = [
-                let(self.sink.backend.load(self.weights, start + v * self.lanes, self.lanes), "w")
+                let(self.sink.backend.load(self.factors.weights, start + v * self.lanes, self.lanes), "w")
                 for v in range(tile.vectors)
             ]
             if self._prefetch_step:
-                address = self.weights.address(work.prefetch_start + (first + k) * self._prefetch_step)
+                address = self.factors.weights.address(work.prefetch_start + (first + k) * self._prefetch_step)
                 run(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1))  # a read of data, into L2
             for m, read in readers.items():
                 tile.accumulate(m, read(k), weights)

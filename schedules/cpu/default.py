@@ -12,6 +12,7 @@ from schedules.indexing import Expr, divisors
 from schedules.stages import Stage, extent, is_plain, move_to_registers, split_into_stages, split_rows
 from schedules.targets import CpuTarget
 
+_STACK = "global"  # on a CPU, TVM puts small buffers of this scope on the stack, and "local" ones on the heap
 _PARALLEL_WORK = 1 << 13  # elements below which waking the other threads costs more than it saves
 _PARALLEL_ITEMS = 48  # enough to share out evenly; fusing more loops only adds divisions
 
@@ -26,6 +27,14 @@ def _vectorize(schedule: s_tir.Schedule, loop: Expr) -> None:
         schedule.vectorize(loop)
 
 
+def _accumulate(schedule: s_tir.Schedule, block: Expr, spatial: list[Expr], reduced: list[Expr]) -> None:
+    """Makes the longest spatial loop the vector, inside the reducing ones."""
+    lanes = max(reversed(spatial), key=lambda loop: extent(schedule, loop))
+    schedule.reorder(*(loop for loop in spatial if loop is not lanes), *reduced, lanes)
+    _vectorize(schedule, lanes)
+    schedule.decompose_reduction(block, reduced[0])
+
+
 def _schedule_stage(schedule: s_tir.Schedule, stage: Stage, target: CpuTarget) -> None:
     spatial = stage.spatial
     reducing = [loop for block in stage.reductions for loop in schedule.get_loops(block)]
@@ -33,25 +42,17 @@ def _schedule_stage(schedule: s_tir.Schedule, stage: Stage, target: CpuTarget) -
     last = max((i for i, loop in enumerate(spatial) if extent(schedule, loop) > 1), default=0)
     length = _vector_length(extent(schedule, spatial[last]), target, vectors=4)
     tile, vector = schedule.split(spatial[last], [None, length])
-    outer = [*spatial[:last], tile]
-    if stage.reduced:
-        schedule.reorder(*outer, *spatial[last + 1 :], *stage.reduced, vector)
-    for block in stage.reductions:
-        own, reduced = move_to_registers(schedule, block, tile)
-        lanes = max(reversed(own), key=lambda loop: extent(schedule, loop))
-        schedule.reorder(*reduced, lanes)
-        _vectorize(schedule, lanes)
-    _vectorize(schedule, vector)
+    accumulators = [(block, *move_to_registers(schedule, block, tile, _STACK)) for block in stage.reductions]
     if work >= _PARALLEL_WORK:
+        outer = [*spatial[:last], tile]
         count = next((n for n in range(1, len(outer)) if extent(schedule, *outer[:n]) >= _PARALLEL_ITEMS), len(outer))
         schedule.parallel(schedule.fuse(*outer[:count]))
-    for block in [*stage.reductions, *[stage.block] * bool(stage.reduced)]:
-        _hoist_initialisation(schedule, block)
-
-
-def _hoist_initialisation(schedule: s_tir.Schedule, block: Expr) -> None:
-    count = sum(axis.iter_type == tirx.IterVar.CommReduce for axis in schedule.get(block).iter_vars)
-    schedule.decompose_reduction(block, schedule.get_loops(block)[-count - 1])
+    if stage.reduced:
+        accumulators.append((stage.block, [*spatial[last + 1 :], vector], stage.reduced))
+    else:
+        _vectorize(schedule, vector)
+    for accumulator in accumulators:
+        _accumulate(schedule, *accumulator)
 
 
 def schedule(function: tirx.PrimFunc, target: CpuTarget) -> tirx.PrimFunc:
@@ -68,16 +69,14 @@ def schedule_rows(function: tirx.PrimFunc, target: CpuTarget) -> tirx.PrimFunc:
     schedule = s_tir.Schedule(function)
     reductions, rows, columns = split_rows(schedule)
     length = _vector_length(extent(schedule, columns), target, vectors=1)
+    accumulators = []
     for block in reversed(reductions):
-        _, lanes = schedule.split(schedule.get_loops(block)[-1], [None, length])
-        partial = schedule.rfactor(lanes, -1)
-        move_to_registers(schedule, block, rows)
-        own, reduced = move_to_registers(schedule, partial, rows)
-        lanes = max(reversed(own), key=lambda loop: extent(schedule, loop))
-        schedule.reorder(*reduced, lanes)
-        _vectorize(schedule, lanes)
-    work = extent(schedule, rows, columns)
-    _vectorize(schedule, schedule.split(columns, [None, length])[1])
-    if work >= _PARALLEL_WORK:
+        partial = schedule.rfactor(schedule.split(schedule.get_loops(block)[-1], [None, length])[1], -1)
+        move_to_registers(schedule, block, rows, _STACK)
+        accumulators.append((partial, *move_to_registers(schedule, partial, rows, _STACK)))
+    if extent(schedule, rows, columns) >= _PARALLEL_WORK:
         schedule.parallel(rows)
+    _vectorize(schedule, schedule.split(columns, [None, length])[1])
+    for accumulator in accumulators:
+        _accumulate(schedule, *accumulator)
     return schedule.mod["main"]

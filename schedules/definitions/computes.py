@@ -232,6 +232,10 @@ def indirection_table(operands: Operands) -> Element:
     return element
 
 
+def zeros(operands: Operands) -> Element:
+    return lambda k: tirx.const(0, operands.kernel.problem.output.dtype)
+
+
 def gather_windows(operands: Operands) -> Element:
     """(pixel, group, tap, channel): each window as a row of a matrix."""
     conv = Convolution(operands.kernel.problem)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
-from schedules.backend import Backend, Point, Rows, Sink, Span
+from schedules.backend import Backend, Factors, Point, Sink, Span
 from schedules.definitions.contraction import Axis, Contraction, is_aligned
 from schedules.epilogue import evaluate
 from schedules.gpu import default
@@ -89,17 +89,9 @@ class Gpu(Backend):
             y = let(height.source(output_y, r), "y")
             yield r, y, within(y, height.size, height.source(0, r), height.source(height.outputs - 1, r))
 
-    def contract(
-        self,
-        contraction: Contraction,
-        config: Config,
-        source: Argument,
-        weights: Argument,
-        sink: Sink,
-        rows: Rows | None,
-    ) -> None:
+    def contract(self, contraction: Contraction, config: Config, factors: Factors, sink: Sink) -> None:
         assert isinstance(config, GpuConfig)
-        Nest(contraction, config, source, weights, sink, rows or contraction.row).emit()
+        Nest(contraction, config, factors, sink).emit()
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return default.schedule(function, self.target)

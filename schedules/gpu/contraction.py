@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tvm import tirx
 
-from schedules.backend import Rows, Sink
+from schedules.backend import Factors, Sink
 from schedules.definitions.contraction import Contraction
 from schedules.gpu.opencl import VECTOR, barrier, lane, load_aligned, pack, work_groups
 from schedules.indexing import Expr, all_of, ceil_div, guarded, lanes_of, round_up, unravel
 from schedules.kernel import GpuConfig
-from schedules.tir import Argument, Array, Tile, let, loop, when
+from schedules.tir import Array, Tile, let, loop, when
 
 
 def _pitch(config: GpuConfig) -> int:
@@ -36,11 +36,9 @@ def local_floats(config: GpuConfig) -> int:
 
 
 class Nest:
-    def __init__(
-        self, contraction: Contraction, config: GpuConfig, source: Argument, weights: Argument, sink: Sink, rows: Rows
-    ) -> None:
-        self.contraction, self.config, self.rows = contraction, config, rows
-        self.source, self.weights, self.sink = source, weights, sink
+    def __init__(self, contraction: Contraction, config: GpuConfig, factors: Factors, sink: Sink) -> None:
+        self.contraction, self.config, self.sink = contraction, config, sink
+        self.source, self.weights, self.rows = factors.source, factors.weights, factors.table or contraction.row
         self.lanes = min(config.n0, VECTOR)
         self.height, self.width = config.m0 * config.threads[0], config.panel // self.lanes  # of a work-group's tile
         self.size = math.prod(config.threads)

@@ -18,15 +18,13 @@ def work_group_size(threads: int, target: GpuTarget) -> int:
     return min(size, threads)
 
 
-def _bind(schedule: s_tir.Schedule, loop: Expr, target: GpuTarget) -> Expr:
+def _bind(schedule: s_tir.Schedule, loop: Expr, target: GpuTarget) -> None:
     group, thread = schedule.split(loop, [None, work_group_size(extent(schedule, loop), target)])
     schedule.bind(group, "blockIdx.x")
     schedule.bind(thread, "threadIdx.x")
-    return thread
 
 
-def _unroll(schedule: s_tir.Schedule, block: Expr, reduced: list[Expr]) -> None:
-    schedule.decompose_reduction(block, reduced[0])
+def _unroll(schedule: s_tir.Schedule, reduced: list[Expr]) -> None:
     budget = _LOADS_IN_FLIGHT
     for loop in reversed(reduced):
         size = extent(schedule, loop)
@@ -54,9 +52,10 @@ def schedule(function: tirx.PrimFunc, target: GpuTarget) -> tirx.PrimFunc:
     for stage in split_into_stages(schedule):
         if stage.reduced:
             schedule.reorder(*stage.spatial, *stage.reduced)
-        thread = _bind(schedule, schedule.fuse(*stage.spatial), target)
-        for block in stage.reductions:
-            _unroll(schedule, block, move_to_registers(schedule, block, thread)[1])
+        accumulators = [move_to_registers(schedule, block, stage.spatial[-1], "local") for block in stage.reductions]
+        _bind(schedule, schedule.fuse(*stage.spatial), target)
+        for _, reduced in accumulators:
+            _unroll(schedule, reduced)
     return schedule.mod["main"]
 
 
@@ -65,15 +64,14 @@ def schedule_rows(function: tirx.PrimFunc, target: GpuTarget) -> tirx.PrimFunc:
     schedule = s_tir.Schedule(function)
     reductions, rows, columns = split_rows(schedule)
     if not target.local_memory:
-        thread = _bind(schedule, rows, target)
         for block in reversed(reductions):
-            move_to_registers(schedule, block, thread)
+            move_to_registers(schedule, block, rows, "local")
+        _bind(schedule, rows, target)
         return schedule.mod["main"]
     size = min(target.work_group, _WARP if extent(schedule, columns) <= 8 * _WARP else 4 * _WARP)
     schedule.bind(rows, "blockIdx.x")
     for block in reversed(reductions):
-        _, (reduced,) = move_to_registers(schedule, block, rows)
-        schedule.set_scope(block, 0, "shared")
+        _, (reduced,) = move_to_registers(schedule, block, rows, "shared")
         schedule.bind(schedule.split(reduced, [None, size])[1], "threadIdx.x")
     schedule.bind(schedule.split(columns, [None, size])[1], "threadIdx.x")
     return schedule.mod["main"]

@@ -19,7 +19,8 @@ from tvm_acl_fusion.errors import TargetError
 
 def pass_context() -> tvm.transform.PassContext:
     # LLVM and the OpenCL compilers find common subexpressions themselves, in a fraction of TVM's time.
-    return tvm.transform.PassContext(config={"tirx.disable_cse_tir": True})
+    # TVM's storage rewrite would drop the note that keeps a tile off the heap.
+    return tvm.transform.PassContext(config={"tirx.disable_cse_tir": True, "tirx.disable_storage_rewrite": True})
 
 
 def lower_the_rest(module: tvm.IRModule, machine: Machine) -> tvm.IRModule:
@@ -55,6 +56,11 @@ def generate_all(kernels: Iterable[Kernel], machine: Machine) -> tvm.IRModule:
     return tvm.IRModule({name: generate(kernel, machine.kernels) for name, kernel in distinct.items()})
 
 
+def placeholder() -> tvm.IRModule:
+    """Given no function to build, TVM makes a C module, which needs its headers and a compiler to run."""
+    return tvm.IRModule({"nothing": tirx.PrimFunc([], tirx.Evaluate(0)).with_attr("global_symbol", "nothing")})
+
+
 def find_linker(machine: Machine) -> str:
     architecture = machine.processor.architecture
     if architecture == platform.machine():
@@ -79,6 +85,7 @@ def build_library(module: tvm.IRModule, kernels: Iterable[Kernel], machine: Mach
 
     module = lower_for_the_vm(module, machine)
     module.update(generate_all(kernels, machine))
+    module.update(placeholder())
     with pass_context(), tempfile.TemporaryDirectory() as folder:
         executable = relax.build(module, machine.tvm_target, relax_pipeline=None)
         executable.export_library(f"{folder}/model.so", fcompile=link, workspace_dir=folder)

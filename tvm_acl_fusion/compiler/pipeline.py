@@ -53,8 +53,7 @@ def pipeline(
             if isinstance(function, tirx.PrimFunc):
                 functions[name.name_hint] = function
                 module[name] = relax.ExternFunc(function.attrs["global_symbol"])
-        # With no function left to build, TVM would make a C module, which needs a compiler to run.
-        module["nothing"] = tirx.PrimFunc([], tirx.Evaluate(0)).with_attr("global_symbol", "nothing")
+        module.update(codegen.placeholder())
         built = [codegen.build_functions(functions, machine)] if functions.functions else []
         return module.with_attr("external_mods", [*module.attrs.get("external_mods", []), *built])
 
