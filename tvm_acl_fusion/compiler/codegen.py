@@ -14,13 +14,8 @@ from tvm.relax.backend.cpu_generic import pipeline as stock
 from schedules.generate import backend_for, generate
 from schedules.kernel import Kernel
 from tvm_acl_fusion.compiler.targets import Machine
+from tvm_acl_fusion.compiler.tir_passes import pipeline_name
 from tvm_acl_fusion.errors import TargetError
-
-
-def pass_context() -> tvm.transform.PassContext:
-    # LLVM and the OpenCL compilers find common subexpressions themselves, in a fraction of TVM's time.
-    # TVM's storage rewrite would drop the note that keeps a tile off the heap.
-    return tvm.transform.PassContext(config={"tirx.disable_cse_tir": True, "tirx.disable_storage_rewrite": True})
 
 
 def lower_the_rest(module: tvm.IRModule, machine: Machine) -> tvm.IRModule:
@@ -86,15 +81,14 @@ def build_library(module: tvm.IRModule, kernels: Iterable[Kernel], machine: Mach
     module = lower_for_the_vm(module, machine)
     module.update(generate_all(kernels, machine))
     module.update(placeholder())
-    with pass_context(), tempfile.TemporaryDirectory() as folder:
-        executable = relax.build(module, machine.tvm_target, relax_pipeline=None)
+    with tempfile.TemporaryDirectory() as folder:
+        executable = relax.build(module, machine.tvm_target, relax_pipeline=None, tir_pipeline=pipeline_name(machine.is_gpu))
         executable.export_library(f"{folder}/model.so", fcompile=link, workspace_dir=folder)
         return Path(folder, "model.so").read_bytes()
 
 
 def build_functions(functions: tvm.IRModule, machine: Machine) -> tvm.runtime.Module:
-    with pass_context():
-        return tirx.build(functions, machine.tvm_target)
+    return tirx.build(functions, machine.tvm_target, pipeline_name(machine.is_gpu))
 
 
 def source_of(kernels: Iterable[Kernel], machine: Machine) -> str:

@@ -1,0 +1,70 @@
+"""The passes that take scheduled functions to code: TVM's own, less those that we do not need or cannot trust."""
+
+import functools
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.s_tir import pipeline as stock
+
+
+def _flatten_buffers(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM's pass, without its simplifying of indices, which turns (i % 2 + 1) % 2 into i % 2 in some sums.
+
+    It gives that up under a loop whose extent depends on another loop, so the body goes into such a pair.
+    """
+    outer, inner = tirx.Var("outer", "int32"), tirx.Var("inner", "int32")
+    pair = tirx.For(outer, 0, 2, tirx.ForKind.SERIAL, tirx.For(inner, 0, outer + 1, tirx.ForKind.SERIAL, function.body))
+    flat = tirx.transform.FlattenBuffer()(tvm.IRModule({"main": function.with_body(pair)}))["main"]
+    *declarations, pair = tirx.stmt_list(flat.body)
+    return flat.with_body(tirx.stmt_seq(*declarations, pair.body.body))
+
+
+def _lower_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    blocks, has_blocks = s_tir.transform, isinstance(function.body, s_tir.SBlockRealize)
+    passes = [
+        blocks.CanonicalizeLoop(),
+        blocks.LowerCrossThreadReduction(),
+        blocks.LowerInitBlock(),
+        blocks.PlanAndUpdateBufferAllocationLocation(),
+        blocks.ConvertBlocksToOpaque(),
+        blocks.LiftThreadBinding(),
+        blocks.CompactBufferAllocation(),
+    ] * has_blocks
+    passes += [blocks.UnifyThreadBinding(), blocks.LowerMatchBuffer(), blocks.StmtSimplify(), blocks.LowerOpaqueBlock()]
+    return tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"]
+
+
+def _pipeline(is_gpu: bool) -> tuple[Any, Any, Any]:
+    @tvm.transform.module_pass(opt_level=0, name="AclLowerBlocks")
+    def to_flat_loops(module: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
+        functions = {name: _flatten_buffers(_lower_blocks(function)) for name, function in module.functions_items()}
+        return tvm.IRModule(functions, attrs=module.attrs)
+
+    # No search for common subexpressions: LLVM and the OpenCL compilers do it in a fraction of the time.
+    passes = [
+        to_flat_loops,
+        tirx.transform.BF16ComputeLegalize(),
+        tirx.transform.NarrowDataType(32),
+        tirx.transform.VectorizeLoop(),
+        *[tirx.transform.StorageRewrite()] * is_gpu,  # on a CPU it drops the note that keeps a tile off the heap
+        tirx.transform.UnrollLoop(),
+        tirx.transform.StmtSimplify(),
+        tirx.transform.RemoveNoOp(),
+        s_tir.transform.RewriteUnsafeSelect(),
+        tirx.transform.VerifyMemory(),
+        tirx.transform.AnnotateEntryFunc(),
+        *[s_tir.transform.ThreadSync("shared"), s_tir.transform.LowerThreadAllreduce()] * is_gpu,
+        tirx.transform.SplitHostDevice(),
+        tirx.transform.MakePackedAPI(),
+        tirx.transform.BF16StorageLegalize(),
+    ]
+    return tvm.transform.Sequential(passes), stock.finalize_host_passes, stock.finalize_device_passes
+
+
+@functools.cache
+def pipeline_name(is_gpu: bool) -> str:
+    """TVM takes such a pipeline only by name."""
+    name = f"tvm_acl_fusion_{'gpu' if is_gpu else 'cpu'}"
+    tirx.register_tir_pipeline(name, functools.partial(_pipeline, is_gpu))
+    return name
