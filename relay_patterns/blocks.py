@@ -35,15 +35,23 @@ def ints(values: Iterable[Expr]) -> tuple[int, ...]:
     return tuple(int(value) for value in values)
 
 
-def constant_of(expr: Expr) -> np.ndarray | None:
-    """A constant's data, not copied."""
-    if not isinstance(expr, ir.GenericConst) or not isinstance(expr.ty, relax.TensorType):
-        return None
+def is_constant(expr: Expr) -> bool:
+    return isinstance(expr, ir.GenericConst) and isinstance(expr.ty, relax.TensorType)
+
+
+def data_of(expr: Expr) -> np.ndarray:
+    """A constant's data. Weights are not copied."""
     return np.from_dlpack(expr.value) if dtype_of(expr) == "float32" else expr.value.numpy()
 
 
 def constant(array: np.ndarray) -> Expr:
     return relax.const(np.array(array, order="C", copy=None), str(array.dtype))
+
+
+def permutation_of(call: Expr) -> list[int]:
+    """The axes of a permute_dims, spelled out."""
+    rank = call.args[0].ty.ndim
+    return list(reversed(range(rank))) if call.attrs.axes is None else [axis % rank for axis in ints(call.attrs.axes)]
 
 
 def origins_of(*exprs: Expr) -> tuple[str, ...]:
@@ -111,7 +119,8 @@ class Writer:
 
     def match(self, pattern: DFPattern, call: Expr) -> dict[DFPattern, Expr] | None:
         """Matches up to three calls deep. TVM copies the bindings that it is given, so it gets only those."""
-        near, frontier = {}, [call]
+        near: dict[relax.Var, Expr] = {}
+        frontier = [call]
         for _ in range(2):
             found = {
                 arg: self.values[arg] for expr in frontier for arg in getattr(expr, "args", ()) if arg in self.values

@@ -13,12 +13,14 @@ from relay_patterns.blocks import (
     Writer,
     attributes,
     constant,
-    constant_of,
     count_uses,
+    data_of,
     dtype_of,
     ints,
+    is_constant,
     is_output,
     op_name,
+    permutation_of,
     shape_of,
     traced,
     with_args,
@@ -48,7 +50,7 @@ class _Rewriter(Writer):
             match = {} if pattern is None else self.match(pattern, expr)
             if match is not None and (better := rule(self, expr, match)) is not None:
                 return self.rewrite(better, var)
-        if var is None and constant_of(expr) is not None:
+        if var is None and is_constant(expr):
             return expr
         return self.emit(expr, var)
 
@@ -66,18 +68,18 @@ class _Rewriter(Writer):
 
 
 def _fold_rearrangement(writer: _Rewriter, call: Expr, match: Match) -> Expr | None:
-    data, shape = constant_of(call.args[0]), shape_of(call)
-    if data is None or shape is None:
+    if not is_constant(call.args[0]) or (shape := shape_of(call)) is None:
         return None
+    data = data_of(call.args[0])
     if op_name(call) in RESHAPES:
         return constant(data.reshape(shape))
-    return constant(data.transpose(None if call.attrs.axes is None else ints(call.attrs.axes)))
+    return constant(data.transpose(permutation_of(call)))
 
 
 def _per_channel(conv: Expr, factor: Expr) -> np.ndarray | None:
     """A finite constant as one value for each of the conv's output channels, if it is that."""
-    values, shape = constant_of(factor), shape_of(conv)
-    if values is None or shape is None or values.ndim > 4 or dtype_of(conv) != "float32":
+    values, shape = data_of(factor), shape_of(conv)
+    if shape is None or values.ndim > 4 or dtype_of(conv) != "float32":
         return None
     axis = conv.attrs.out_layout.index("C")
     if (1, 1, 1, 1, *values.shape)[axis - 4] != values.size or values.size not in (1, shape[axis]):
@@ -90,7 +92,7 @@ def _scale_weights(writer: _Rewriter, call: Expr, match: Match) -> Expr | None:
     conv, scale = match[_CONV], _per_channel(match[_CONV], match[_CONSTANT])
     if scale is None or not writer.is_private(call):
         return None
-    weights = constant_of(match[_WEIGHTS]) * scale.reshape([-1 if c == "O" else 1 for c in conv.attrs.kernel_layout])
+    weights = data_of(match[_WEIGHTS]) * scale.reshape([-1 if c == "O" else 1 for c in conv.attrs.kernel_layout])
     return traced(with_args(conv, [conv.args[0], constant(weights)]), conv, call)
 
 
@@ -100,11 +102,11 @@ def _move_bias_last(writer: _Rewriter, call: Expr, match: Match) -> Expr | None:
     per_channel = all(_per_channel(conv, match[pattern]) is not None for pattern in (_BIAS, _CONSTANT))
     if not (per_channel and writer.is_private(call) and writer.is_private(add)):
         return None
-    result, bias = next(arg for arg in add.args if isinstance(arg, relax.Var)), constant_of(match[_BIAS])
+    result, bias = next(arg for arg in add.args if isinstance(arg, relax.Var)), data_of(match[_BIAS])
     if op_name(call) == "add":
-        return traced(R.add(result, constant(bias + constant_of(other))), add, call)
+        return traced(R.add(result, constant(bias + data_of(other))), add, call)
     scaled = writer.rewrite(traced(R.multiply(result, other), call))
-    return traced(R.add(scaled, constant(bias * constant_of(other))), add)
+    return traced(R.add(scaled, constant(bias * data_of(other))), add)
 
 
 _CONV_ATTRIBUTES = ("strides", "dilation", "groups", "data_layout", "kernel_layout", "out_layout", "out_dtype")
@@ -178,11 +180,11 @@ def _take_field(writer: _Rewriter, item: Expr, match: Match) -> Expr | None:
         return traced(R.strided_slice(call.args[0], [axis], [sum(sizes[:-1])], [sum(sizes)]), call)
     if op_name(call) != "nn.batch_norm" or item.index != 0 or call.attrs.training:
         return None
-    x, statistics = call.args[0], [constant_of(arg) for arg in call.args[1:]]
-    if any(values is None for values in statistics):
+    x, statistics = call.args[0], call.args[1:]
+    if not all(map(is_constant, statistics)):
         return None
     along_axis = [-1] + [1] * (x.ty.ndim - 1 - call.attrs.axis % x.ty.ndim)
-    gamma, beta, mean, variance = (np.asarray(values, "float64").reshape(along_axis) for values in statistics)
+    gamma, beta, mean, variance = (data_of(arg).astype("float64").reshape(along_axis) for arg in statistics)
     scale = (gamma if call.attrs.scale else 1) / np.sqrt(variance + call.attrs.epsilon)
     shift = (beta if call.attrs.center else 0) - mean * scale
     scaled = writer.rewrite(traced(R.multiply(x, constant(scale.astype(dtype_of(x)))), call))

@@ -17,11 +17,13 @@ from relay_patterns.blocks import (
     Writer,
     attributes,
     constant,
-    constant_of,
+    data_of,
     dtype_of,
     ints,
+    is_constant,
     is_output,
     op_name,
+    permutation_of,
     reads,
     shape_of,
     traced,
@@ -78,8 +80,8 @@ class _Propagator(Writer):
         data, sizes = placed.data, _sizes(shape, tuple(before))
         if sizes == _static(data) and present == wanted:
             return data
-        if (values := constant_of(data)) is not None:
-            return constant(values.reshape(sizes).transpose(order))
+        if is_constant(data):
+            return constant(data_of(data).reshape(sizes).transpose(order))
         key = (data, sizes, tuple(order))
         if key not in self._made:
             data = data if sizes == _static(data) else self.emit(traced(R.reshape(data, sizes), reader))
@@ -130,7 +132,7 @@ def _elementwise(writer: _Propagator, call: Expr) -> _Placed:
 
     def weight(arg: Expr) -> tuple[bool, int, bool]:
         return (
-            constant_of(arg) is None,
+            not is_constant(arg),
             math.prod(_static(arg)),
             writer.find(arg).axes != tuple(range(len(_static(arg)))),
         )
@@ -149,8 +151,7 @@ def _elementwise(writer: _Propagator, call: Expr) -> _Placed:
 
 
 def _transpose(writer: _Propagator, call: Expr) -> _Placed:
-    rank, placed = len(_static(call)), writer.find(call.args[0])
-    order = list(reversed(range(rank))) if call.attrs.axes is None else [axis % rank for axis in ints(call.attrs.axes)]
+    order, placed = permutation_of(call), writer.find(call.args[0])
     return _Placed(placed.data, tuple(None if axis is None else order.index(axis) for axis in placed.axes))
 
 
@@ -180,7 +181,7 @@ def _concat(writer: _Propagator, call: Expr) -> _Placed | None:
         return None
     parts, shape = list(call.args[0].fields), _static(call)
     axis = call.attrs.axis % len(shape)
-    lead = max(parts, key=lambda part: (constant_of(part) is None, math.prod(_static(part))))
+    lead = max(parts, key=lambda part: (not is_constant(part), math.prod(_static(part))))
     axes = writer.holding(lead, [axis])
     return writer.result(R.concat([writer.place(part, axes, call) for part in parts], axes.index(axis)), call, axes)
 

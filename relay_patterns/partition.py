@@ -6,7 +6,19 @@ from dataclasses import dataclass, field, replace
 
 from tvm import ir, relax, tirx
 
-from relay_patterns.blocks import Expr, constant_of, dtype_of, ints, is_output, op_name, origins_of, reads, shape_of
+from relay_patterns.blocks import (
+    Expr,
+    data_of,
+    dtype_of,
+    ints,
+    is_constant,
+    is_output,
+    op_name,
+    origins_of,
+    permutation_of,
+    reads,
+    shape_of,
+)
 from relay_patterns.canonical import RESHAPES
 from relay_patterns.table import Weights, read_call
 from schedules.vocabulary import ChannelView, Declined, Literal, Node, TensorInfo
@@ -106,36 +118,18 @@ class _Partitioner:
             stored = _info(operand.data)
             shape = tuple(stored.shape[operand.order.index(axis)] for axis in range(len(operand.order)))
             return self._name(operand.data, replace(stored, shape=shape, order=operand.order))
-        if (
-            embed
-            and shape_of(operand) == ()
-            and dtype_of(operand) == "float32"
-            and (value := constant_of(operand)) is not None
-        ):
-            return Literal.of(value.item())
+        if embed and is_constant(operand) and _info(operand) == TensorInfo(()):
+            return Literal.of(data_of(operand).item())
         return self._name(*self._see_through(operand, is_packed=False))
 
     def _see_through(self, expr: Expr, is_packed: bool) -> tuple[Expr, TensorInfo]:
         """A kernel can read a transpose, or a slice of channels, straight from the tensor that it was made of."""
-        info, producer = _info(expr), self._producers.get(expr)
-        call = producer.binding.value if isinstance(producer, Leftover) else None
-        rank = len(info.shape)
-        if op_name(call) not in ("permute_dims", "strided_slice") or not rank or shape_of(call.args[0]) is None:
-            return expr, info
-        whole = call.args[0]
-        if op_name(call) == "permute_dims":
-            axes = list(reversed(range(rank))) if call.attrs.axes is None else [i % rank for i in ints(call.attrs.axes)]
-            view = replace(info, order=tuple(axes.index(axis) for axis in range(rank)))
-            if is_packed or view.strides[-1] == 1 or info.shape[-1] <= _FEW_CHANNELS:
-                return whole, view
-        elif all(
-            isinstance(arg, ir.Tuple) and all(isinstance(x, tirx.IntImm) for x in arg.fields) for arg in call.args[1:]
-        ):
-            axes, begin, _, *strides = (ints(arg.fields) for arg in call.args[1:])  # type: ignore[assignment]
-            if [axis % rank for axis in axes] == [rank - 1] and strides in ([], [(1,)]):
-                width = _info(whole).shape[-1]
-                return whole, replace(info, view=ChannelView(slice(begin[0], None).indices(width)[0], width))
-        return expr, info
+        producer = self._producers.get(expr)
+        call: Expr = producer.binding.value if isinstance(producer, Leftover) else None
+        view = _view_of(call)
+        if view and (is_packed or view.strides[-1] == 1 or view.shape[-1] <= _FEW_CHANNELS):
+            return call.args[0], view
+        return expr, _info(expr)
 
     def _name(self, source: Expr, info: TensorInfo) -> str:
         name = self._names.setdefault((source, info), f"t{len(self._names)}")
@@ -163,6 +157,24 @@ def _info(expr: Expr) -> TensorInfo:
     shape = shape_of(expr)
     assert shape is not None
     return TensorInfo(shape, dtype_of(expr))
+
+
+def _view_of(call: Expr) -> TensorInfo | None:
+    """The call's result as it lies within its operand, if it is a transpose or a slice of the last axis."""
+    if op_name(call) not in ("permute_dims", "strided_slice") or not shape_of(call.args[0]):
+        return None
+    info, width = _info(call), _info(call.args[0]).shape[-1]
+    rank = len(info.shape)
+    if op_name(call) == "permute_dims":
+        return replace(info, order=tuple(map(permutation_of(call).index, range(rank))))
+    if not all(
+        isinstance(arg, ir.Tuple) and all(isinstance(x, tirx.IntImm) for x in arg.fields) for arg in call.args[1:]
+    ):
+        return None
+    axes, begin, _, *strides = (ints(arg.fields) for arg in call.args[1:])
+    if [axis % rank for axis in axes] != [rank - 1] or strides not in ([], [(1,)]):
+        return None
+    return replace(info, view=ChannelView(slice(begin[0], None).indices(width)[0], width))
 
 
 def partition(block: relax.DataflowBlock, accepts: Accepts) -> Partition:

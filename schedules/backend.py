@@ -26,10 +26,10 @@ class Point(NamedTuple):
 
 
 class Span(NamedTuple):
-    """`count` adjacent pixels of one output row."""
+    """`length` adjacent pixels of one output row."""
 
     start: Expr
-    count: int
+    length: int
     reads: Callable[[int], Expr]  # whether the input pixel this far right of the span's first is in the image
     writes: Callable[[int], Expr]  # whether this pixel of the span is in the output
 

@@ -32,10 +32,10 @@ def depthwise(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -
 
     for point, span in backend.spans(batch * height.outputs, width, channels, kernel.config):
         uses = defaultdict(list)
-        for pixel in range(span.count):
+        for pixel in range(span.length):
             for s in range(width.kernel):
                 uses[pixel * width.stride + s * width.dilation].append((pixel, s))
-        tile = Tile(span.count, 1, point.lanes)
+        tile = Tile(span.length, 1, point.lanes)
         for r, y, row_exists in backend.window_rows(height, point.row % height.outputs):
             first = let(pixel_offset(source.info, point.row // height.outputs, y, width.source(span.start, 0)), "first")
             taps = [
@@ -47,6 +47,6 @@ def depthwise(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -
                     value = let(guarded(exists, load_pixel(first + distance * source.info.strides[2], point)))
                     for pixel, s in uses[distance]:
                         tile.accumulate(pixel, value, [taps[s]])
-        for pixel in range(span.count):
+        for pixel in range(span.length):
             with when(span.writes(pixel)):
                 sink.put(point.row * width.outputs + span.start + pixel, point.column, tile[pixel, 0], point.lanes)

@@ -9,7 +9,7 @@ from schedules.vocabulary import Epilogue, Literal
 
 def evaluate(epilogue: Epilogue, root: Expr | None, inputs: Sequence[Expr], math: Math, lanes: int = 1) -> list[Expr]:
     """The values to store, from the root's result and the epilogue's inputs at one position."""
-    values = [value if value is None else math.let(value) for value in (root, *inputs)]
+    values: list[Expr] = [value if value is None else math.let(value) for value in (root, *inputs)]
     for step in epilogue.steps:
         operands = [
             filled(math.literal(operand), lanes) if isinstance(operand, Literal) else values[operand]

@@ -28,12 +28,12 @@ class Math:
         self.let: Let = lambda value: let(keep(value))
 
     def literal(self, literal: Literal) -> Expr:
-        # TVM prints seven digits, folds x × 0 to 0 even for NaN, and refuses x / 0: hide such values from it.
-        if literal.value != 0 and Literal.of(float(f"{literal.value:e}")) == literal:
-            return tirx.const(literal.value, "float32")
-        if literal.bits == 0:  # these bits TVM takes for a null pointer
-            return tirx.abs(self.literal(Literal.of(-0.0)))
-        return self.from_bits(tirx.const(literal.bits, "int32"))
+        value = tirx.const(literal.value, "float32")
+        if literal.value == 0:  # TVM would fold x × 0 to 0 even for NaN, and refuse x / 0
+            return self.let(value)
+        if Literal.of(float(f"{literal.value:e}")) != literal:  # it writes only seven digits into OpenCL C
+            return self.from_bits(tirx.const(literal.bits, "int32"))
+        return value
 
     def from_bits(self, bits: Expr) -> Expr:
         return tirx.call_pure_extern("float32", "as_float", bits)

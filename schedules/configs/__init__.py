@@ -1,19 +1,65 @@
-"""Pure functions from (target, problem) to a method and a tile config that are fast without tuning."""
+"""Pure functions from (target, problem) to a method and a config: a fast default, and the space around it."""
 
 from schedules.configs import cpu, gpu
-from schedules.kernel import Config, Problem
-from schedules.targets import CpuTarget, Target
-from schedules.vocabulary import Conv2d, ConvTranspose2d, DepthwiseConv2d, MatMul
+from schedules.kernel import Config, CpuConfig, GpuConfig, Problem
+from schedules.methods import CONV_METHODS, check_method
+from schedules.targets import CpuTarget, GpuTarget, Target
+from schedules.vocabulary import Conv2d, ConvTranspose2d, Declined, DepthwiseConv2d, MatMul
+
+_TILED = Conv2d | ConvTranspose2d | MatMul
+
+
+def _only_method(problem: Problem) -> str | None:
+    """None where there is a choice."""
+    if isinstance(problem.op, Conv2d) and not isinstance(problem.op, DepthwiseConv2d):
+        return None
+    return "gemm" if isinstance(problem.op, MatMul) else "direct"
 
 
 def default_method(problem: Problem, target: Target) -> str:
-    if isinstance(problem.op, Conv2d) and not isinstance(problem.op, DepthwiseConv2d):
-        return cpu.method(problem, target) if isinstance(target, CpuTarget) else gpu.method(problem, target)
-    return "gemm" if isinstance(problem.op, MatMul) else "direct"
+    if method := _only_method(problem):
+        return method
+    return cpu.method(problem, target) if isinstance(target, CpuTarget) else gpu.method(problem, target)
 
 
 def default_config(problem: Problem, method: str, target: Target) -> Config | None:
     """None for the roots that have no tiles to choose."""
-    if not isinstance(problem.op, Conv2d | ConvTranspose2d | MatMul):
+    if not isinstance(problem.op, _TILED):
         return None
     return cpu.config(problem, method, target) if isinstance(target, CpuTarget) else gpu.config(problem, method, target)
+
+
+def check_choice(problem: Problem, method: str, config: Config, target: Target) -> Declined | None:
+    """Why this method and config cannot solve the problem on the target, if they cannot."""
+    if not isinstance(problem.op, _TILED):
+        return Declined("the operator has no tiles to choose")
+    if method != _only_method(problem) and (declined := check_method(problem, method)):
+        return declined
+    sizes = (config.block,) if isinstance(config, CpuConfig) else (config.k0, *config.threads)
+    if min(config.m0, config.n0, *sizes) < 1 or config.patch not in ((2, 4) if method == "winograd" else (0,)):
+        return Declined("sizes start at 1, and the patch is 2 or 4 for winograd and else 0")
+    if isinstance(config, CpuConfig) and isinstance(target, CpuTarget):
+        return cpu.check(problem, config, target)
+    if isinstance(config, GpuConfig) and isinstance(target, GpuTarget):
+        return gpu.check(problem, method, config, target)
+    return Declined("the config is for the other kind of device")
+
+
+def search_space(problem: Problem, target: Target) -> dict[str, list[Config]]:
+    """The legal configs of each method that applies. The default method and each default config come first."""
+    space = {}
+    for method in dict.fromkeys([default := default_method(problem, target), *CONV_METHODS]):
+        if (method == default or not check_method(problem, method)) and (
+            first := default_config(problem, method, target)
+        ):
+            others = (
+                cpu.alternatives(problem, method, target)
+                if isinstance(target, CpuTarget)
+                else gpu.alternatives(problem, method, target)
+            )
+            space[method] = [
+                config
+                for config in dict.fromkeys([first, *others])
+                if not check_choice(problem, method, config, target)
+            ]
+    return space

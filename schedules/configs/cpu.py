@@ -1,5 +1,6 @@
 """CPU tiles, derived from the vector width and the number of registers."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from schedules import winograd
@@ -9,7 +10,7 @@ from schedules.indexing import ceil_div
 from schedules.kernel import CpuConfig, Problem
 from schedules.methods import check_method
 from schedules.targets import CpuTarget
-from schedules.vocabulary import DepthwiseConv2d
+from schedules.vocabulary import Declined, DepthwiseConv2d
 
 _CACHE_SHARE = 64 * 1024  # float32 values of one operand that stay in a core's L2 beside the other's
 _POINTERS = 8  # rows whose addresses fit in general registers
@@ -28,37 +29,34 @@ def _pieces(total: int, size: int) -> list[tuple[int, int]]:
     return [(count, piece) for count, piece in [(total // size, size), (1, total % size)] if count and piece]
 
 
-def _best_tile(length: int, columns: int, most_rows: int, target: CpuTarget) -> tuple[float, int, int]:
-    """The cycles of one step over `length` rows and all columns, with the m0 and n0 that take the fewest."""
+def ranked_tiles(length: int, columns: int, most_rows: int, target: CpuTarget) -> list[tuple[float, int, int]]:
+    """(cycles of one step over `length` rows and all columns, m0, n0) for each tile that fits, the fastest first."""
     needed = ceil_div(columns, target.lanes)
     choices = []
     for vectors in range(1, min(needed, 4) + 1):
         # Beside the sums, registers hold a row of weights and one broadcast input.
         for m0 in range(1, min(length, most_rows, (target.registers - 1) // vectors - 1) + 1):
             tiles = [(a * b, rows, width) for a, rows in _pieces(length, m0) for b, width in _pieces(needed, vectors)]
-            cycles = sum(count * _step_cycles(rows, width) for count, rows, width in tiles)
-            choices.append((cycles, -vectors, m0))
-    cycles, vectors, m0 = min(choices)
-    return cycles, m0, -vectors * target.lanes
+            choices.append(
+                (sum(count * _step_cycles(rows, width) for count, rows, width in tiles), m0, vectors * target.lanes)
+            )
+    return sorted(choices, key=lambda choice: (choice[0], -choice[2]))
 
 
-def _tiles(contraction: Contraction, sweeps_rows: bool, target: CpuTarget) -> tuple[float, CpuConfig]:
-    """A config and its cycles."""
+def _estimates(contraction: Contraction, method: str, target: CpuTarget) -> list[tuple[float, CpuConfig]]:
+    """Configs with their cycles, the fastest first."""
     depth = contraction.taps * contraction.depth
-    if sweeps_rows:
-        assert isinstance(contraction, Convolution)
-        length = rows_a_tile = contraction.width.outputs
-        cycles, m0, n0 = _best_tile(length, contraction.columns, target.registers, target)
-    else:
-        length = contraction.rows
-        cycles, m0, n0 = _best_tile(length, contraction.columns, _POINTERS, target)
-        rows_a_tile = m0
-    tiles = ceil_div(contraction.rows, rows_a_tile)
-    if contraction.groups * depth * contraction.columns <= _CACHE_SHARE // 4:
-        block = 1  # the weights stay in cache, so the output is written in order
-    else:
-        block = ceil_div(tiles, ceil_div(contraction.rows * contraction.depth, _CACHE_SHARE))
-    return cycles * depth * contraction.groups * (contraction.rows // length), CpuConfig(m0, n0, block)
+    by_rows = method == "direct" and isinstance(contraction, Convolution) and not contraction.is_pointwise
+    length = contraction.width.outputs if by_rows and isinstance(contraction, Convolution) else contraction.rows
+    estimates = []
+    for cycles, m0, n0 in ranked_tiles(length, contraction.columns, target.registers if by_rows else _POINTERS, target):
+        tiles = ceil_div(contraction.rows, length if by_rows else m0)
+        if contraction.groups * depth * contraction.columns <= _CACHE_SHARE // 4:
+            block = 1  # the weights stay in cache, so the output is written in order
+        else:
+            block = ceil_div(tiles, ceil_div(contraction.rows * contraction.depth, _CACHE_SHARE))
+        estimates.append((cycles * depth * contraction.groups * (contraction.rows // length), CpuConfig(m0, n0, block)))
+    return estimates
 
 
 def _with_weights(cycles: float, weights: int) -> float:
@@ -71,7 +69,7 @@ def _winograd(problem: Problem, target: CpuTarget) -> tuple[float, CpuConfig]:
     choices = []
     for patch in (4, 2):
         middle = winograd.products(problem, patch)
-        cycles, tiles = _tiles(contraction_of(middle), False, target)
+        cycles, tiles = _estimates(contraction_of(middle), "gemm", target)[0]
         transforms = 2 * (middle.inputs[0].nbytes + middle.output.nbytes) / _WARM_BYTES_A_CYCLE
         choices.append((_with_weights(cycles, middle.inputs[1].size) + transforms, replace(tiles, patch=patch)))
     return min(choices, key=lambda choice: choice[0])
@@ -81,12 +79,12 @@ def method(problem: Problem, target: CpuTarget) -> str:
     conv = Convolution(problem)
     if conv.is_pointwise:
         return "gemm"
-    direct_cycles, direct = _tiles(conv, True, target)
+    direct_cycles, direct = _estimates(conv, "direct", target)[0]
     cycles = {"direct": direct_cycles}
     if not check_method(problem, "indirect"):
         # Each tap costs a few cycles of pointer work for each row and panel.
         pointers = 2 * conv.groups * conv.rows * conv.taps * ceil_div(conv.columns, direct.n0)
-        cycles["indirect"] = _tiles(conv, False, target)[0] * 1.05 + pointers
+        cycles["indirect"] = _estimates(conv, "indirect", target)[0][0] * 1.05 + pointers
         if len(span_runs(conv.width, direct.m0)) > 4:  # each kind of border is a copy of the code
             del cycles["direct"]
     cycles = {name: _with_weights(value, problem.inputs[1].size) for name, value in cycles.items()}
@@ -102,6 +100,29 @@ def config(problem: Problem, method: str, target: CpuTarget) -> CpuConfig:
         return CpuConfig(ceil_div(width, ceil_div(width, most)), target.lanes)
     if method == "winograd":
         return _winograd(problem, target)[1]
-    contraction = contraction_of(problem, method)
-    sweeps_rows = method == "direct" and isinstance(contraction, Convolution) and not contraction.is_pointwise
-    return _tiles(contraction, sweeps_rows, target)[1]
+    return _estimates(contraction_of(problem, method), method, target)[0][1]
+
+
+def alternatives(problem: Problem, method: str, target: CpuTarget) -> Iterator[CpuConfig]:
+    """The most promising first."""
+    if isinstance(problem.op, DepthwiseConv2d):
+        yield from (CpuConfig(m0, target.lanes) for m0 in (8, 7, 14, 4, 12, 6, 16, 5, 10, 3, 2, 1))
+        return
+    patches = (4, 2) if method == "winograd" else (0,)
+    contractions = [
+        contraction_of(winograd.products(problem, patch) if patch else problem, method) for patch in patches
+    ]
+    ranked = []
+    for patch, contraction in zip(patches, contractions, strict=True):
+        for place, (_, tiles) in enumerate(_estimates(contraction, method, target)[:16]):
+            blocks = dict.fromkeys([tiles.block, 1, 4 * tiles.block, ceil_div(tiles.block, 2)])
+            ranked += [(place + 3 * nth, replace(tiles, block=block, patch=patch)) for nth, block in enumerate(blocks)]
+    yield from (tiles for _, tiles in sorted(ranked, key=lambda entry: entry[0]))
+
+
+def check(problem: Problem, config: CpuConfig, target: CpuTarget) -> Declined | None:
+    if config.n0 % target.lanes:
+        return Declined(f"n0 must be a multiple of the {target.lanes} lanes of a vector")
+    if config.m0 * (config.n0 // target.lanes) > target.registers - 2:
+        return Declined(f"the tile does not fit {target.registers} registers")
+    return None

@@ -14,7 +14,7 @@ from schedules.indexing import ceil_div
 from schedules.kernel import GpuConfig, Problem
 from schedules.methods import check_method
 from schedules.targets import GpuTarget
-from schedules.vocabulary import DepthwiseConv2d
+from schedules.vocabulary import Declined, DepthwiseConv2d
 
 
 def method(problem: Problem, target: GpuTarget) -> str:
@@ -89,7 +89,7 @@ def staged_configs(target: GpuTarget) -> list[GpuConfig]:
         for (m0, n0), k0, *threads in itertools.product(
             tiles, (4, 8, 16), (1, 2, 4, 8, 16, 32), (1, 2, 4, 8, 16), (1, 2, 4, 8, 16, 32)
         ):
-            yield GpuConfig(m0, n0, k0, tuple(threads), staged=True)
+            yield GpuConfig(m0, n0, k0, (threads[0], threads[1], threads[2]), staged=True)
 
     return [
         tiles
@@ -121,3 +121,42 @@ def staged_cycles(contraction: Contraction, tiles: GpuConfig, target: GpuTarget)
 
 def _staged(contraction: Contraction, target: GpuTarget) -> GpuConfig:
     return min(staged_configs(target), key=lambda tiles: staged_cycles(contraction, tiles, target))
+
+
+def alternatives(problem: Problem, method: str, target: GpuTarget) -> Iterator[GpuConfig]:
+    """The most promising first."""
+    if isinstance(problem.op, DepthwiseConv2d):
+        yield from (GpuConfig(m0, n0) for n0 in (4, 2, 1) for m0 in (1, 2, 4, 7, 8))
+        return
+    ranked = []
+    for patch in (4, 2) if method == "winograd" else (0,):
+        contraction = contraction_of(winograd.products(problem, patch) if patch else problem, method)
+        if target.local_memory:
+            choices = sorted(staged_configs(target), key=lambda tiles: staged_cycles(contraction, tiles, target))[:60]
+        else:
+            choices = [
+                GpuConfig(m0, n0, math.gcd(k0, contraction.depth), (down, across, 1))
+                for down, across in [(8, 8), (16, 4), (4, 16), (8, 4), (4, 4)]
+                for k0 in (4, 8, 16)
+                for m0, n0 in [(4, 4), (2, 4), (5, 4), (4, 8), (2, 8), (1, 4), (4, 2), (1, 1)]
+            ]
+        ranked += [(place, replace(tiles, patch=patch)) for place, tiles in enumerate(choices)]
+    yield from (tiles for _, tiles in sorted(ranked, key=lambda entry: entry[0]))
+
+
+def check(problem: Problem, method: str, config: GpuConfig, target: GpuTarget) -> Declined | None:
+    if isinstance(problem.op, DepthwiseConv2d):
+        lanes = math.gcd(problem.output.shape[3], VECTOR) if problem.op.groups == problem.output.shape[3] else 1
+        return Declined(f"n0 must divide {lanes}") if lanes % config.n0 else None
+    contraction = contraction_of(winograd.products(problem, config.patch) if config.patch else problem, method)
+    if config.n0 not in (1, 2, 4, 8, 16) or config.m0 * config.n0 > 128 or config.k0 > 32:
+        return Declined("n0 must be a power of two up to 16, the tile at most 128 values, and k0 at most 32")
+    if config.staged and (config.n0 % VECTOR or config.k0 % VECTOR):
+        return Declined(f"staging needs n0 and k0 in whole vectors of {VECTOR}")
+    if not config.staged and contraction.depth % config.k0:
+        return Declined(f"k0 must divide the {contraction.depth} input channels")
+    if math.prod(config.threads) > target.work_group:
+        return Declined(f"a work-group has at most {target.work_group} threads")
+    if 4 * local_floats(config) > target.local_memory:
+        return Declined(f"it needs more than {target.local_memory} bytes of local memory")
+    return None

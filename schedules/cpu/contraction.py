@@ -58,9 +58,7 @@ class Nest:
                 for height in tile_sizes(work.tile, contraction.rows, m0):
                     tile = Tile(height, ceil_div(work.width, self.lanes), self.lanes)
                     with loop(contraction.taps, "tap") as tap:
-                        readers = {
-                            m: self._reader(*rows(work.group, work.tile * m0 + m, tap)) for m in range(height)
-                        }
+                        readers = {m: self._reader(*rows(work.group, work.tile * m0 + m, tap)) for m in range(height)}
                         self._multiply(tile, work, tap * contraction.depth, contraction.depth, readers)
                     self._finish(tile, work, work.tile * m0)
 
@@ -70,9 +68,9 @@ class Nest:
         for work in self._share_out(conv.pixels[0] * height.outputs):
             batch, output_y = unravel(work.tile, conv.pixels[:2])
             for span in row_spans(width, self.config.m0):
-                tile = Tile(span.count, ceil_div(work.width, self.lanes), self.lanes)
+                tile = Tile(span.length, ceil_div(work.width, self.lanes), self.lanes)
                 pixels_by_tap = [
-                    [m for m in range(span.count) if span.reads(m * width.stride + s * width.dilation)]
+                    [m for m in range(span.length) if span.reads(m * width.stride + s * width.dilation)]
                     for s in range(width.kernel)
                 ]
                 for r, y in window_rows(height, output_y):

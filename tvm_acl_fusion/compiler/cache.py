@@ -20,7 +20,7 @@ from tvm_acl_fusion.compiler.targets import Machine
 from tvm_acl_fusion.errors import Error
 from tvm_acl_fusion.frontend.reading import fix_shapes, read_model, signature
 from tvm_acl_fusion.runtime.compiled import CompiledModel
-from tvm_acl_fusion.runtime.folders import cache_folder
+from tvm_acl_fusion.runtime.files import cache_folder
 from tvm_acl_fusion.runtime.signature import Signature
 
 LIMIT_BYTES = 4 << 30  # past this, the models that were used longest ago go

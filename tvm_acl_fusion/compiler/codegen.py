@@ -82,7 +82,9 @@ def build_library(module: tvm.IRModule, kernels: Iterable[Kernel], machine: Mach
     module.update(generate_all(kernels, machine))
     module.update(placeholder())
     with tempfile.TemporaryDirectory() as folder:
-        executable = relax.build(module, machine.tvm_target, relax_pipeline=None, tir_pipeline=pipeline_name(machine.is_gpu))
+        executable = relax.build(
+            module, machine.tvm_target, relax_pipeline=None, tir_pipeline=pipeline_name(machine.is_gpu)
+        )
         executable.export_library(f"{folder}/model.so", fcompile=link, workspace_dir=folder)
         return Path(folder, "model.so").read_bytes()
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tvm import relax
 
 from relay_patterns import Partition, find_groups
-from relay_patterns.blocks import Expr, Writer, constant_of
+from relay_patterns.blocks import Expr, Writer, is_constant
 from relay_patterns.partition import Group, Leftover
 from schedules.targets import Target
 from schedules.vocabulary import TensorInfo
@@ -30,7 +30,7 @@ def fuse(block: relax.DataflowBlock, target: Target) -> FusedBlock:
     partition = find_groups(block, admit)
     tensors = partition.tensors
     groups = [choose(step.nodes, step.outputs, tensors, target) for step in partition.steps if isinstance(step, Group)]
-    weights = {name for name, source in partition.sources.items() if constant_of(source) is not None}
+    weights = {name for name, source in partition.sources.items() if is_constant(source)}
     return FusedBlock(partition, lower(groups, tensors, weights, target))
 
 

@@ -8,7 +8,7 @@ import onnx
 import tvm
 from tvm import ir, relax
 
-from relay_patterns.blocks import Expr, Writer, constant_of, dtype_of, op_name, shape_of, with_args
+from relay_patterns.blocks import Expr, Writer, data_of, dtype_of, op_name, shape_of, with_args
 from schedules.vocabulary import TensorInfo
 from tvm_acl_fusion.compiler import codegen
 from tvm_acl_fusion.compiler.fusion import FusedBlock, emit_block, fuse, map_blocks, with_parameters
@@ -100,7 +100,7 @@ def compile_model(model: onnx.ModelProto, machine: Machine, shapes: Shapes | Non
         tuple(state.recipes),
         describe(fused.block, machine),
         library,
-        tuple(constant_of(weights) for weights in state.weights),
+        tuple(data_of(weights) for weights in state.weights),
     )
 
 

@@ -5,16 +5,15 @@ import json
 import math
 import os
 import struct
-import uuid
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tvm_acl_fusion.errors import InputError, ModelError
+from tvm_acl_fusion.errors import ModelError
 from tvm_acl_fusion.runtime.executor import Recipe
+from tvm_acl_fusion.runtime.files import replacing
 from tvm_acl_fusion.runtime.host import Requirements
 from tvm_acl_fusion.runtime.signature import Signature, TensorSpec
 
@@ -38,25 +37,12 @@ class CompiledModel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file. If that fails, a file that was there stays as it was."""
-        target = Path(path).resolve()
-        temporary = target.parent / f".{uuid.uuid4().hex}.part"
-        try:
-            if target.exists() and not target.is_file():
-                raise InputError(f"cannot save to {path}: it is not a regular file")
-            with temporary.open("xb") as file:
-                digest = hashlib.sha256()
-                for part in self._parts():
-                    digest.update(part)
-                    file.write(part)
-                file.write(_TRAILER.pack(len(part), digest.digest(), FORMAT_VERSION, _MAGIC))
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(target)
-        except OSError as error:
-            raise InputError(f"cannot save to {path}: {error.strerror}") from error
-        finally:
-            if temporary.exists():
-                temporary.unlink()
+        with replacing(path) as file:
+            digest = hashlib.sha256()
+            for part in self._parts():
+                digest.update(part)
+                file.write(part)
+            file.write(_TRAILER.pack(len(part), digest.digest(), FORMAT_VERSION, _MAGIC))
 
     def _parts(self) -> Iterator[bytes | memoryview]:
         """The library, the weights and the manifest."""
@@ -90,7 +76,8 @@ class CompiledModel:
         body, (size, digest, version, _) = data[: -_TRAILER.size], _TRAILER.unpack(data[-_TRAILER.size :])
         if version > FORMAT_VERSION:
             raise ModelError(
-                f"{name} has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade tvm-acl-fusion"
+                f"{name} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+                "upgrade tvm-acl-fusion"
             )
         damaged = ModelError(f"{name} is damaged: its checksum does not match; copy it or compile it again")
         if hashlib.sha256(body).digest() != digest:

@@ -63,7 +63,7 @@ class Requirements:
         cure = "run it there, or compile the ONNX model again on this machine"
         if self.architecture != platform.machine():
             raise TargetError(
-                f"the model is compiled for {self.target} on {self.architecture}, but this is {platform.machine()}; {cure}"
+                f"the model is compiled for {self.architecture} ({self.target}), not {platform.machine()}; {cure}"
             )
         if missing := missing_features(self.features):
             raise TargetError(

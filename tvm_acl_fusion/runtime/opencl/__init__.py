@@ -9,7 +9,7 @@ import os
 from importlib import metadata
 
 from tvm_acl_fusion.errors import TargetError
-from tvm_acl_fusion.runtime.folders import cache_folder
+from tvm_acl_fusion.runtime.files import cache_folder
 
 
 @functools.cache

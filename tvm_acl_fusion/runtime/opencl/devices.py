@@ -7,6 +7,11 @@ import tvm
 from tvm_acl_fusion.errors import TargetError
 from tvm_acl_fusion.runtime import opencl
 
+NO_DEVICE = (
+    "no OpenCL device was found; install your GPU's OpenCL driver (or PoCL: apt install pocl-opencl-icd), "
+    "or use the target cpu"
+)
+
 
 @dataclass(frozen=True)
 class Device:
@@ -41,10 +46,7 @@ def find_device(choice: int | str | None = None) -> Device:
     """The device with this index or with this text in its name. By default, the first."""
     devices = list_devices()
     if not devices:
-        raise TargetError(
-            "no OpenCL device was found; install your GPU's OpenCL driver (or PoCL: apt install pocl-opencl-icd), "
-            "or use the target cpu"
-        )
+        raise TargetError(NO_DEVICE)
     wanted = str(choice or 0).lower()
     for device in devices:
         if int(wanted) == device.index if wanted.isdecimal() else wanted in device.name.lower():

@@ -1,0 +1,4 @@
+from tvm_acl_fusion.cli import main
+
+if __name__ == "__main__":
+    main()

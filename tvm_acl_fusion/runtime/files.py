@@ -1,0 +1,36 @@
+"""Where we keep what can be made again, and how we write a file."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+from tvm_acl_fusion.errors import InputError
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("TVM_ACL_FUSION_CACHE") or platformdirs.user_cache_path("tvm-acl-fusion")).absolute()
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` once it is whole. After a failure the old one is as it was."""
+    target = Path(path).resolve()
+    temporary = target.parent / f".{uuid.uuid4().hex}.part"
+    try:
+        if target.exists() and not target.is_file():
+            raise InputError(f"cannot write {path}: it is not a regular file")
+        with temporary.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        if os.path.exists(temporary):
+            temporary.unlink()
