@@ -11,7 +11,7 @@ from relay_patterns.blocks import Expr, Writer, is_constant
 from relay_patterns.partition import Group, Leftover
 from schedules.targets import Target
 from schedules.vocabulary import TensorInfo
-from tvm_acl_fusion.graph.lowering import choose, lower
+from tvm_acl_fusion.graph.lowering import Tuned, choose, lower, untuned
 from tvm_acl_fusion.graph.rules import admit
 from tvm_acl_fusion.graph.workload import Stage, Unit, Workload
 
@@ -26,10 +26,14 @@ def tensor_type(info: TensorInfo) -> relax.TensorType:
     return relax.TensorType(info.buffer_shape, info.dtype)
 
 
-def fuse(block: relax.DataflowBlock, target: Target) -> FusedBlock:
+def fuse(block: relax.DataflowBlock, target: Target, tuned: Tuned = untuned) -> FusedBlock:
     partition = find_groups(block, admit)
     tensors = partition.tensors
-    groups = [choose(step.nodes, step.outputs, tensors, target) for step in partition.steps if isinstance(step, Group)]
+    groups = [
+        choose(step.nodes, step.outputs, tensors, target, tuned=tuned)
+        for step in partition.steps
+        if isinstance(step, Group)
+    ]
     weights = {name for name, source in partition.sources.items() if is_constant(source)}
     return FusedBlock(partition, lower(groups, tensors, weights, target))
 

@@ -31,7 +31,7 @@ def describe(block: FusedBlock, machine: Machine) -> dict[str, Any]:
             "shape": tensors[group.outputs[0]].info.shape,
             "method": group.method,
             "config": asdict(group.config) if group.config else {},
-            "tuned": False,
+            "tuned": group.tuned,
             "kernels": [{"name": unit.id, "stage": unit.stage, "flops": flops(unit.kernel)} for unit in units[index]],
             "memory": [
                 {"name": tensor.name, "bytes": tensor.size, "alignment": tensor.alignment, "lifetime": tensor.lifetime}

@@ -1,15 +1,21 @@
 """From operator graphs to a workload."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
-from schedules.configs import default_config, default_method
-from schedules.kernel import Kernel, Problem
+from schedules.configs import check_choice, default_config, default_method
+from schedules.kernel import Config, Kernel, Problem
 from schedules.methods import plan
 from schedules.targets import Target
 from schedules.vocabulary import Elementwise, Epilogue, Literal, Node, Step, TensorInfo
 from tvm_acl_fusion.graph.workload import Group, Lifetime, Memory, Stage, Tensor, Unit, Workload
+
+Tuned = Callable[[Problem], tuple[str, Config] | None]  # the method and config that tuning found, if any
+
+
+def untuned(problem: Problem) -> None:
+    return None
 
 
 def problem_of(root: Node, tensors: Mapping[str, TensorInfo]) -> Problem:
@@ -24,9 +30,12 @@ def choose(
     tensors: Mapping[str, TensorInfo],
     target: Target,
     method: str | None = None,
+    tuned: Tuned = untuned,
 ) -> Group:
-    """The graph with a method, unless it is given one, and a config."""
+    """The graph with a method and a config: forced, tuned or the default."""
     problem = problem_of(nodes[0], tensors)
+    if not method and (found := tuned(problem)) and not check_choice(problem, *found, target):
+        return Group(tuple(nodes), tuple(outputs), *found, tuned=True)
     method = method or default_method(problem, target)
     return Group(tuple(nodes), tuple(outputs), method, default_config(problem, method, target))
 

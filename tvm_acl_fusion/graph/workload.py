@@ -62,6 +62,7 @@ class Group:
     outputs: tuple[str, ...]
     method: str
     config: Config | None
+    tuned: bool = False
 
 
 @dataclass(frozen=True)
