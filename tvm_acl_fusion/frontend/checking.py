@@ -47,7 +47,8 @@ def read_attributes(given: Mapping[str, onnx.AttributeProto], operator: Operator
     declared = schema.attributes
     for name, attribute in given.items():
         require(name in declared and name in operator.allowed, f"attribute {name!r} is not supported")
-        require(attribute.type == declared[name].type.value, f"attribute {name!r} has the wrong type")
+        expected = declared[name].type.value  # type: ignore[attr-defined]
+        require(attribute.type == expected, f"attribute {name!r} has the wrong type")
     for name, entry in declared.items():
         require(name in given or not entry.required, f"attribute {name!r} is missing")
     values = {name: _value(attribute) for name, attribute in with_defaults(given, schema).items()}

@@ -1,0 +1,31 @@
+"""A sample of ONNX's node cases. scripts/conformance.py runs them all."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tvm_acl_fusion.frontend.table import OPERATORS
+
+SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "conformance.py"))
+
+
+@pytest.fixture(scope="module")
+def cases():
+    by_operator = {}
+    for case in SCRIPT["node_cases"]():
+        if "_expanded" not in case.name:
+            by_operator.setdefault(case.model.graph.node[-1].op_type, []).append(case)
+    return by_operator
+
+
+# These have cases only with a first input that must be constant.
+@pytest.mark.parametrize("operator", sorted(set(OPERATORS) - {"ConstantOfShape", "Loop", "NonZero", "Range"}))
+def test_first_accepted_case_is_right(operator, cases):
+    outcomes = (SCRIPT["run_case"](case, "cpu", constant=True) for case in cases[operator])
+    assert next((outcome for outcome in outcomes if outcome[0] != "refused"), "all refused") == ("right", "")
+
+
+def test_the_manual_lists_every_operator():
+    page = SCRIPT["PAGE"].read_text()
+    assert [operator for operator in OPERATORS if f"\n| {operator} |" not in page] == []
