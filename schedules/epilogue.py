@@ -20,7 +20,7 @@ def evaluate(epilogue: Epilogue, root: Expr | None, inputs: Sequence[Expr], math
         else:
             if step.op.name not in ("add", "mul") and step.operands[:1] == step.operands[1:]:
                 # TVM would fold x − x and x == x, which is wrong for NaN.
-                operands[1] = operands[1] + math.literal(Literal.of(0.0))
+                operands[1] = math.let(operands[1])
             result = math.apply(step.op.name, operands)
         values.append(math.let(result))
     return [values[result] for result in epilogue.results]

@@ -25,7 +25,11 @@ class Math:
     """Uses the device's own exp, erf and tanh. NaN passes through every operator, as it does in NumPy."""
 
     def __init__(self, let: Let) -> None:
-        self.let: Let = lambda value: let(keep(value))
+        self._name = let
+
+    def let(self, value: Expr) -> Expr:
+        # TVM's analyser fails on a named vector of bools.
+        return value if str(value.ty.dtype).startswith("bool") else self._name(keep(value))
 
     def literal(self, literal: Literal) -> Expr:
         value = tirx.const(literal.value, "float32")

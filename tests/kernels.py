@@ -9,6 +9,7 @@ from oracle import assert_close
 
 import tvm_acl_fusion as acl
 from tvm_acl_fusion.graph import lowering
+from tvm_acl_fusion.runtime.opencl.devices import find_device
 
 
 class Bench:
@@ -125,7 +126,7 @@ def main(target):
     check_softmax(target, (3, 45))
     check_layer_norm(target, (3, 300))
     check_concat(target, 700, (8, 4, 12))
-    print("all kernels are right")
+    print("all kernels are right on", "the CPU" if target == "cpu" else find_device().name)
 
 
 if __name__ == "__main__":

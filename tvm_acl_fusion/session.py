@@ -1,5 +1,7 @@
 """The way to run a model from Python."""
 
+import contextlib
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +18,7 @@ from tvm_acl_fusion.runtime.executor import ordered_feeds
 from tvm_acl_fusion.runtime.loaded import LoadedModel
 from tvm_acl_fusion.runtime.opencl.devices import find_device
 from tvm_acl_fusion.runtime.signature import TensorSpec
-from tvm_acl_fusion.runtime.threads import thread_count
+from tvm_acl_fusion.runtime.threads import caller, thread_count
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -47,7 +49,7 @@ class InferenceSession:
         self._fixed: LoadedModel | None = None
         self._by_shapes: OrderedDict[tuple[tuple[int, ...], ...], LoadedModel] = OrderedDict()
         self._specialising = threading.Lock()
-        self._background: ThreadPoolExecutor | None = None
+        self._background: dict[int, ThreadPoolExecutor] = {}
         self._device_choice = device
 
         def load(compiled: CompiledModel) -> LoadedModel:
@@ -96,9 +98,9 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], *, out: Sequence[Any] | None = None
     ) -> Future[list[Any]]:
         """Queues a run on the session's own thread. Leave the tensors alone until the future is done."""
-        with self._specialising:
-            self._background = self._background or ThreadPoolExecutor(1, "tvm-acl-fusion")
-        return self._background.submit(self.run, output_names, dict(input_feed), out=out)
+        # By process, because a forked child has none of its parent's threads.
+        background = self._background.setdefault(os.getpid(), ThreadPoolExecutor(1, "tvm-acl-fusion"))
+        return background.submit(self.run, output_names, dict(input_feed), out=out)
 
     def loaded(self, input_feed: Mapping[str, Any]) -> LoadedModel:
         """The model as it is compiled for these inputs' shapes."""
@@ -107,13 +109,15 @@ class InferenceSession:
         pairs = ordered_feeds(self._signature, input_feed)
         shapes = {spec.name: tuple(tensors.as_value(spec.name, given).shape) for spec, given in pairs}
         key = tuple(shapes.values())
-        with self._specialising:
-            if key not in self._by_shapes:
-                self._by_shapes[key] = self._load(self._source.compile(shapes))
+        model = self._by_shapes.get(key)
+        if model is None:  # only new shapes wait for the compiler
+            with caller(), self._specialising:
+                model = self._by_shapes[key] = self._by_shapes.get(key) or self._load(self._source.compile(shapes))
                 if len(self._by_shapes) > SHAPES_KEPT:
                     self._by_shapes.popitem(last=False)
+        with contextlib.suppress(KeyError):  # another thread may just have dropped it
             self._by_shapes.move_to_end(key)
-            return self._by_shapes[key]
+        return model
 
 
 def _check_settings(compiled: CompiledModel, target: Any, shapes: Shapes | None, host: Any) -> None:

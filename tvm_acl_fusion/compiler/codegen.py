@@ -4,6 +4,7 @@ import platform
 import shutil
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -16,6 +17,9 @@ from schedules.kernel import Kernel
 from tvm_acl_fusion.compiler.targets import Machine
 from tvm_acl_fusion.compiler.tir_passes import pipeline_name
 from tvm_acl_fusion.errors import TargetError
+from tvm_acl_fusion.runtime.threads import caller
+
+_LLVM = threading.Lock()  # its options are global, so builds take turns
 
 
 def lower_the_rest(module: tvm.IRModule, machine: Machine) -> tvm.IRModule:
@@ -81,7 +85,7 @@ def build_library(module: tvm.IRModule, kernels: Iterable[Kernel], machine: Mach
     module = lower_for_the_vm(module, machine)
     module.update(generate_all(kernels, machine))
     module.update(placeholder())
-    with tempfile.TemporaryDirectory() as folder:
+    with caller(), _LLVM, tempfile.TemporaryDirectory() as folder:
         executable = relax.build(
             module, machine.tvm_target, relax_pipeline=None, tir_pipeline=pipeline_name(machine.is_gpu)
         )
@@ -90,7 +94,8 @@ def build_library(module: tvm.IRModule, kernels: Iterable[Kernel], machine: Mach
 
 
 def build_functions(functions: tvm.IRModule, machine: Machine) -> tvm.runtime.Module:
-    return tirx.build(functions, machine.tvm_target, pipeline_name(machine.is_gpu))
+    with caller(), _LLVM:
+        return tirx.build(functions, machine.tvm_target, pipeline_name(machine.is_gpu))
 
 
 def source_of(kernels: Iterable[Kernel], machine: Machine) -> str:

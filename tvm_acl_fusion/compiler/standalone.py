@@ -19,6 +19,7 @@ from tvm_acl_fusion.graph.workload import Lifetime, Memory, Stage, Tensor, Workl
 from tvm_acl_fusion.runtime import tensors
 from tvm_acl_fusion.runtime.executor import Executor
 from tvm_acl_fusion.runtime.signature import Signature, TensorSpec
+from tvm_acl_fusion.runtime.threads import caller
 
 
 def _spec(tensor: Tensor) -> TensorSpec:
@@ -62,7 +63,7 @@ class _Runner:
             for index, name in enumerate(self.weight_names)
             if name in given
         }
-        with self.replacing:
+        with caller(), self.replacing:
             self.state = state = [
                 self.executor.prepare(recipe, new.__getitem__)
                 if set(recipe.weights) <= set(new) and (recipe.weights or old is None)

@@ -7,6 +7,8 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.s_tir import pipeline as stock
 
+from schedules.keep import through_the_stack
+
 
 def _flatten_buffers(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """TVM's pass, without its simplifying of indices, which turns (i % 2 + 1) % 2 into i % 2 in some sums.
@@ -52,6 +54,7 @@ def _pipeline(is_gpu: bool) -> tuple[Any, Any, Any]:
         tirx.transform.StmtSimplify(),
         tirx.transform.RemoveNoOp(),
         s_tir.transform.RewriteUnsafeSelect(),
+        *[tirx.transform.Apply(through_the_stack)] * (not is_gpu),
         tirx.transform.VerifyMemory(),
         tirx.transform.AnnotateEntryFunc(),
         *[s_tir.transform.ThreadSync("shared"), s_tir.transform.LowerThreadAllreduce()] * is_gpu,

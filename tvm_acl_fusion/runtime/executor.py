@@ -19,7 +19,7 @@ from tvm_acl_fusion.runtime import tensors
 from tvm_acl_fusion.runtime.host import Requirements
 from tvm_acl_fusion.runtime.opencl.devices import find_device
 from tvm_acl_fusion.runtime.signature import Signature, TensorSpec
-from tvm_acl_fusion.runtime.threads import thread_count, use_threads
+from tvm_acl_fusion.runtime.threads import Caller, caller, thread_count
 
 _free_pooled_memory = tvm.get_global_func("vm.builtin.memory_manager.clear")
 
@@ -80,15 +80,15 @@ class Executor:
             inputs = [weights(index) for index in recipe.weights]
             if recipe.kernel is None:
                 return inputs[0]
-            self._enter()
-            result = tvm.runtime.empty(recipe.shape, recipe.dtype, self.device)
-            self._library.get_function(recipe.kernel, query_imports=True)(*inputs, result)
+            with self._caller():
+                result = tvm.runtime.empty(recipe.shape, recipe.dtype, self.device)
+                self._library.get_function(recipe.kernel, query_imports=True)(*inputs, result)
         except RuntimeError as error:
             raise TargetError(f"{self.device_name}: {error}") from error
         return result
 
     def lane(self) -> Lane:
-        self._enter()
+        """This thread's."""
         if not hasattr(self._lanes, "own"):
             self._lanes.own = self.new_lane()
         lane: Lane = self._lanes.own
@@ -97,9 +97,11 @@ class Executor:
     def new_lane(self) -> Lane:
         return Lane(self._library, self.device, self.signature.inputs)
 
-    def _enter(self) -> None:
+    def _caller(self) -> Caller:
+        own = caller()
         if not self.is_gpu:
-            use_threads(self.threads)
+            own.use_threads(self.threads)
+        return own
 
     def run(
         self, names: Sequence[str] | None, feeds: Mapping[str, Any], state: Sequence[Any], out: Sequence[Any] | None
@@ -108,14 +110,15 @@ class Executor:
         wanted = self._positions(names)
         targets = None if out is None else self._targets(out, wanted)
         try:
-            lane = self.lane()
-            results = lane.main(*map(tensors.Slot.fill, lane.slots, inputs), *state)
-            if out is None or targets is None:
-                return [tensors.to_numpy(results[i]) for i in wanted]
-            for i, target in zip(wanted, targets, strict=True):
-                tensors.write_into(target, results[i])
-            if self.is_gpu:
-                self.device.sync()
+            with self._caller():
+                lane = self.lane()
+                results = lane.main(*map(tensors.Slot.fill, lane.slots, inputs), *state)
+                if out is None or targets is None:
+                    return [tensors.to_numpy(results[i]) for i in wanted]
+                for i, target in zip(wanted, targets, strict=True):
+                    tensors.write_into(target, results[i])
+                if self.is_gpu:
+                    self.device.sync()
         except RuntimeError as error:
             raise TargetError(f"{self.device_name}: {error}") from error
         return list(out)

@@ -1,0 +1,109 @@
+"""Convs and matrix products against NumPy, at sizes below, at and above each tile."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kernels import METHODS, SAME, check_conv, check_conv_transpose, check_matmul
+
+from schedules.kernel import CpuConfig, GpuConfig
+from schedules.targets import GPU_NAMES
+
+# One GPU of each architecture.
+GPUS = list({target.architecture: name for name, target in GPU_NAMES.items()}.values())
+
+
+def patch(method, size=4):
+    return size if method == "winograd" else 0
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("width", "outputs"), [(3, 15), (4, 32), (5, 33), (13, 67)])
+def test_cpu_tiles(method, width, outputs):
+    config = CpuConfig(m0=4, n0=32, block=3, patch=patch(method, 2 if width == 5 else 4))
+    check_conv("cpu", method, (1, 1 + width % 2 * 4, width, 6), outputs, padding=SAME, config=config)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("cpu", ["haswell", "llvm"])
+def test_narrower_vector_units(method, cpu):
+    check_conv(cpu, method, (2, 7, 11, 9), 29, padding=SAME)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("gpu", GPUS)
+def test_gpu_defaults_around_their_own_tiles(method, gpu):
+    """The default for one problem, on problems one short of its work-group's tile, equal to it and one over."""
+    config = check_conv(gpu, method, (1, 9, 10, 16), 24, padding=SAME).groups[0].config
+    rows, columns = config.m0 * config.threads[0], config.panel
+    for extra in (-1, 0, 1):
+        side = config.patch or 1
+        image = (1, side, max(rows + extra, 1) * side, 16)
+        check_conv(gpu, method, image, max(columns + extra, 1), padding=SAME, config=config)
+
+
+@pytest.mark.parametrize("staged", [False, True])
+@pytest.mark.parametrize("depth", [12, 16, 20])
+def test_gpu_reduction_split_among_threads(staged, depth):
+    config = GpuConfig(m0=3, n0=8, k0=4, threads=(3, 2, 4), staged=staged)
+    check_conv("opencl", "gemm", (1, 2, 5, depth), 20, (1, 1), config=config)
+
+
+sizes = st.integers(1, 3)
+windows = st.fixed_dictionaries(
+    {
+        "stride": st.tuples(sizes, sizes),
+        "dilation": st.tuples(st.integers(1, 2), sizes),
+        "padding": st.tuples(*[st.integers(0, 3)] * 4),
+        "groups": sizes,
+    }
+)
+kernels = st.tuples(st.integers(1, 4), st.integers(1, 4))
+
+
+@settings(max_examples=25)
+@given(windows, kernels, st.integers(1, 9), st.integers(1, 21), st.integers(0, 9), st.sampled_from(METHODS[:3]))
+def test_any_conv(target, window, kernel, depth, columns, extra, method):
+    height, width = ((k - 1) * d + 1 + extra for k, d in zip(kernel, window["dilation"], strict=True))
+    method = None if depth == 1 else method  # that is a depthwise conv, with a multiplier
+    check_conv(
+        target,
+        method,
+        (1 + extra % 2, height, width, depth * window["groups"]),
+        columns * window["groups"],
+        kernel,
+        **window,
+    )
+
+
+@settings(max_examples=15)
+@given(windows, kernels, st.integers(1, 8), st.integers(1, 18), st.integers(0, 2))
+def test_any_transposed_conv(target, window, kernel, depth, columns, extra):
+    window["output_padding"] = (extra % window["stride"][0], 0)
+    check_conv_transpose(target, (2, 7, 8, depth * window["groups"]), columns * window["groups"], kernel, **window)
+
+
+@pytest.mark.parametrize(
+    ("width", "channels", "kernel", "stride"),
+    [(1, 3, 3, 1), (7, 16, 5, 1), (8, 17, 3, 2), (41, 40, 3, 1), (19, 15, 7, 2)],
+)
+def test_depthwise(target, width, channels, kernel, stride):
+    window = {"stride": (stride, stride), "padding": (kernel // 2,) * 4, "groups": channels}
+    check_conv(target, None, (2, 5, width, channels), channels, (kernel, kernel), **window)
+
+
+@pytest.mark.parametrize("width", [3, 4, 5])
+def test_gpu_depthwise_spans(width):
+    check_conv("opencl", None, (1, 3, width, 8), 8, padding=SAME, groups=8, config=GpuConfig(m0=4, n0=4))
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "constant"),
+    [
+        ((1, 70), (70, 33), True),
+        ((2, 3, 7, 8), (8, 20), True),
+        ((3, 1, 5, 9), (2, 9, 6), False),
+        ((5, 4), (3, 4, 1), False),
+    ],
+)
+def test_matmul(target, left, right, constant):
+    check_matmul(target, left, right, constant)

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+from kernels import Bench, check_concat, check_global_pool, check_layer_norm, check_pool, check_softmax
+from oracle import Net
+
+
+@pytest.mark.parametrize(
+    ("channels", "kind", "kernel", "window"),
+    [
+        (15, "max", (3, 3), {"stride": (2, 2), "padding": (1, 1, 1, 1)}),
+        (64, "max", (2, 3), {"dilation": (2, 1), "padding": (1, 0, 0, 2)}),
+        (67, "average", (3, 2), {"stride": (1, 2), "padding": (2, 1, 0, 1)}),
+        (1, "average", (3, 3), {"padding": (1, 1, 1, 1), "count_padding": True}),
+    ],
+)
+def test_pool(target, channels, kind, kernel, window):
+    check_pool(target, (2, 7, 9, channels), kind, kernel, **window)
+
+
+@pytest.mark.parametrize("count_padding", [0, 1])
+def test_ceil_mode(target, count_padding):
+    net = Net()
+    settings = {"kernel_shape": [3, 3], "strides": [2, 3], "pads": [1, 1, 1, 1], "ceil_mode": 1}
+    x = net.input(1, 4, 8, 8)
+    net.check(
+        net.AveragePool(x, count_include_pad=count_padding, **settings), net.MaxPool(x, **settings), target=target
+    )
+
+
+@pytest.mark.parametrize(
+    ("image", "kind"), [((2, 7, 7, 33), "max"), ((1, 16, 16, 8), "sum"), ((1, 31, 29, 5), "average")]
+)
+def test_global_pool(target, image, kind):
+    check_global_pool(target, image, kind)
+
+
+def test_a_long_mean_does_not_drift(target):
+    bench = Bench()
+    bench.graph.add_op_global_pool(bench.tensor(value=np.full((1, 1000, 1000, 1), 0.1, np.float32))[0])
+    bench.check(target, np.full((1, 1, 1, 1), 0.1))
+
+
+@pytest.mark.parametrize("target", ["cpu", "opencl", "mali-g710"])
+@pytest.mark.parametrize("shape", [(1,), (3, 31), (2, 3, 32), (2, 1000)])
+def test_softmax_and_layer_norm(target, shape):
+    check_softmax(target, shape)
+    check_layer_norm(target, shape)
+
+
+@pytest.mark.parametrize("widths", [(1,), (3, 16, 17), (8, 4, 32)])
+def test_concat(target, widths):
+    check_concat(target, 300, widths)
+
+
+@pytest.mark.parametrize(
+    ("mode", "coordinates"),
+    [
+        ("nearest", "asymmetric"),
+        ("linear", "half_pixel"),
+        ("linear", "align_corners"),
+        ("linear", "pytorch_half_pixel"),
+    ],
+)
+def test_resize(target, mode, coordinates):
+    net = Net()
+    settings = {"mode": mode, "coordinate_transformation_mode": coordinates, "nearest_mode": "floor"}
+    resized = net.Resize(net.input(1, 5, 4, 6), "", "", np.array([1, 5, 8, 3]), **settings)
+    assert net.check(net.Relu(resized), target=target)["groups"][0]["ops"] == ["resize", "relu"]

@@ -1,0 +1,112 @@
+"""What makes each method, GPU and vector unit its own."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from kernels import METHODS, SAME, check_conv
+
+import tvm_acl_fusion as acl
+from schedules.configs import check_choice, search_space
+from schedules.targets import gpu_named
+from tvm_acl_fusion.compiler import codegen
+
+
+def workload(target, method=None, image=(1, 28, 28, 64), outputs=96, kernel=3):
+    graph = acl.OperatorGraph()
+    weights = graph.add_tensor((outputs, kernel, kernel, image[3]), constant=True)
+    conv = graph.add_op_conv2d(graph.add_tensor(image), weights, padding=kernel // 2)
+    if method:
+        graph.force_conv2d_method(conv, method)
+    return graph.build(target)
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [
+        ("Mali-T860", "midgard"),
+        ("Mali-G52", "bifrost"),
+        ("Mali-G610 r0p0", "valhall"),
+        ("Mali-G71", "bifrost"),
+        ("Mali-G710", "valhall"),
+        ("Mali-G78AE r0p1", "valhall"),
+        ("Mali-G720-Immortalis r0p0", "fifth-generation"),
+        ("Mali-G925-Immortalis MC12", "fifth-generation"),
+        ("QUALCOMM Adreno(TM) 740", "adreno"),
+        ("NVIDIA H100 80GB HBM3", "nvidia"),
+    ],
+)
+def test_device_names(name, architecture):
+    assert gpu_named(name).architecture == architecture
+
+
+def test_each_method_has_its_own_units():
+    roles = {method: [(u.stage, u.kernel.role) for u in workload("mali-g710", method).units] for method in METHODS}
+    assert roles == {
+        "direct": [("prepare", "pack_weights"), ("run", "direct")],
+        "indirect": [("prepare", "pack_weights"), ("prepare", "indirection_table"), ("run", "indirect")],
+        "gemm": [("prepare", "pack_weights"), ("run", "gather_windows"), ("run", "gemm")],
+        "winograd": [("prepare", "winograd_weights"), *(("run", f"winograd_{x}") for x in ("input", "gemm", "output"))],
+    }
+
+
+def test_the_indirection_table_holds_offsets_and_minus_one_for_padding(target):
+    built = check_conv(target, "indirect", (1, 2, 3, 5), 4, padding=SAME)
+    (table,) = (tensor.numpy() for tensor in built._runner.state if tensor.dtype == "int32")
+    offsets = np.pad(np.arange(6).reshape(2, 3) * 5, 1, constant_values=-1)
+    expected = [offsets[y : y + 3, x : x + 3].ravel() for y in range(2) for x in range(3)]
+    np.testing.assert_array_equal(table.transpose(0, 2, 1).reshape(-1, 9)[:6], expected)
+
+
+def test_mali_tiles_in_registers_and_nvidia_stages():
+    mali, nvidia = workload("mali-g710", "direct").source(), workload("nvidia", "direct").source()
+    assert "__local" not in mali and "barrier" not in mali and "= load4(" in mali
+    assert "__local" in nvidia and "barrier" in nvidia
+
+
+@pytest.mark.parametrize("target", ["cpu", "nvidia", "mali-g52"])
+def test_the_far_end_of_the_search_space_is_legal_and_right(target):
+    built = check_conv(target, None, (1, 6, 7, 16), 20, padding=SAME)
+    problem = built.units[0].kernel.problem
+    space = search_space(problem, built.target)
+    assert set(space) == set(METHODS)
+    assert next(iter(space.items()))[1][0] == built.groups[0].config
+    for method, configs in space.items():
+        assert check_choice(problem, method, configs[-1], built.target) is None
+        check_conv(target, method, (1, 6, 7, 16), 20, padding=SAME, config=configs[-1])
+
+
+@pytest.mark.parametrize(
+    ("cpu", "fma", "stack"),
+    [("znver4", "vfmadd", "%rsp"), ("haswell", "vfmadd", "%rsp"), ("cortex-a76", "fmla", r"\[sp")],
+)
+@pytest.mark.parametrize(("method", "kernel"), [("gemm", 1), ("direct", 3), ("indirect", 3)])
+def test_inner_loops_are_fmas_with_no_spills(cpu, fma, stack, method, kernel):
+    built = workload(cpu, method, kernel=kernel)
+    functions = codegen.generate_all([built.units[-1].kernel], built.machine)
+    assembly = codegen.build_functions(functions, built.machine).inspect_source("asm")
+    blocks = re.split(r"^(?=\.LBB)", assembly, flags=re.MULTILINE)
+    loops = [
+        found[0]
+        for block in blocks
+        if (found := re.match(r"(\.LBB\w+):.*?\s\1\n", block, re.DOTALL)) and fma in found[0]
+    ]
+    assert loops
+    for loop in loops:
+        vector_lines = [line for line in loop.splitlines() if re.search(r"%[xyz]mm|\s[qv]\d", line)]
+        assert not [line for line in vector_lines if re.search(stack, line)]
+
+
+@pytest.mark.parametrize("gpu", ["mali-g52", "mali-g710", "nvidia"])
+def test_oclgrind_reports_nothing(gpu, tmp_path):
+    log, tests = tmp_path / "log", Path(__file__).parents[1]
+    command = ["oclgrind", "--data-races", "--check-api", "--log", log, sys.executable, tests / "kernels.py", gpu]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"TVM_ACL_FUSION_CACHE": str(tmp_path)}
+    )
+    assert done.stdout == "all kernels are right on Oclgrind Simulator\n", done.stderr
+    assert log.read_text() == ""  # it exits with 0 whatever it finds
