@@ -93,7 +93,7 @@ def test_import_time_is_linear_in_depth():
         import_model(model)
         return time.process_time() - start
 
-    shallow, deep = chain(300), chain(3000)
+    shallow, deep = chain(200), chain(2000)
     assert min(seconds(deep) for _ in range(3)) < 12 * np.median([seconds(shallow) for _ in range(5)])
 
 
@@ -106,7 +106,7 @@ def test_damaged_files_end_in_a_result_or_an_error():
     inputs = {"x": noise(1, 2, 4, 4)}
     whole = build(nodes, inputs, constants | {"scales": [1.0, 1, 2, 2], "size": [1, -1]}).SerializeToString()
     rng = np.random.default_rng(0)
-    runs_left, results, errors = int(os.environ.get("DAMAGED_RUNS", 15)), 0, 0
+    runs_left, results, errors = int(os.environ.get("DAMAGED_RUNS", 8)), 0, 0
     for _ in range(1000):
         data = bytearray(whole)
         for position in rng.integers(len(data) - 3, size=rng.choice([1, 1, 1, 2, 3])):

@@ -41,8 +41,8 @@ def emit_module(inputs: Sequence[Tensor], steps: Sequence[Tensor], outputs: Sequ
 
 @functools.cache
 def _teach_opencl_its_functions() -> None:
-    """TVM would call these by their names in C, `atanf` and `log1pf`, which OpenCL lacks."""
-    for name in ("atan", "log1p"):
+    """TVM would call these by their names in C, such as `atanf`, which OpenCL lacks."""
+    for name in ("atan", "log1p", "tan"):
         tirx.register_intrin_lowering(
             f"tirx.{name}", "opencl", f=lambda call, name=name: tirx.call_pure_extern(call.ty, name, *call.args)
         )

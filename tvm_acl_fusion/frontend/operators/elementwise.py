@@ -202,7 +202,7 @@ def atanh(x: Tensor) -> Tensor:
 
 def _round_to_half(x: Tensor, dtype: str) -> Tensor:
     """Rounds float32 to the nearest 16-bit float, without a 16-bit type."""
-    digits, least_exponent, largest = (10, -14, 65504.0) if dtype == "float16" else (7, -126, 255 * 2.0**120)
+    digits = 10 if dtype == "float16" else 7
 
     def element(index: Any, data: Any) -> Any:
         value = data[index]
@@ -211,9 +211,10 @@ def _round_to_half(x: Tensor, dtype: str) -> Tensor:
         bits = (bits + tirx.const(2 ** (22 - digits) - 1, "uint32") + odd) >> dropped << dropped
         rounded = tirx.reinterpret("float32", bits)
         if dtype == "float16":  # Its range ends before that of float32, at both ends.
-            step = 2.0 ** (least_exponent - digits)
-            rounded = tirx.Select(tirx.abs(value) < 2.0**least_exponent, tirx.nearbyint(value / step) * step, rounded)
-            rounded = tirx.Select(tirx.abs(rounded) > largest, value * math.inf, rounded)
+            # Subnormals are multiples of 2**-24, which has more digits than TVM writes into OpenCL C.
+            steps = tirx.reinterpret("float32", tirx.reinterpret("uint32", value) + tirx.const(24 << 23, "uint32"))
+            rounded = tirx.Select(tirx.abs(value) < 2.0**-14, tirx.nearbyint(steps) / 4096.0 / 4096.0, rounded)
+            rounded = tirx.Select(tirx.abs(rounded) > 65504.0, value * math.inf, rounded)
         return tirx.Select(tirx.isnan(value), value, rounded)
 
     return compute(f"round_{dtype}", element, [x], x.shape, dtype, fold=lambda array: array.astype(dtype))
