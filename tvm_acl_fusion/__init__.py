@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tvm_acl_fusion.errors import Error, GraphError, InputError, ModelError, TargetError
+from tvm_acl_fusion.errors import Error, GraphError, InputError, ModelError, RecordsWarning, RpcError, TargetError
 
 if TYPE_CHECKING:
     from tvm_acl_fusion import backend
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tvm_acl_fusion.graph.workload import Workload
     from tvm_acl_fusion.runtime.compiled import CompiledModel
     from tvm_acl_fusion.session import InferenceSession
+    from tvm_acl_fusion.tuning.tuner import tune
 
 __all__ = [
     "CompiledModel",
@@ -22,11 +23,14 @@ __all__ = [
     "InputError",
     "ModelError",
     "OperatorGraph",
+    "RecordsWarning",
+    "RpcError",
     "TargetError",
     "Workload",
     "backend",
     "compile",
     "pipeline",
+    "tune",
 ]
 
 # Imported on first use: a board has neither onnx nor TVM's compiler, and tvm itself imports this package.
@@ -37,6 +41,7 @@ _HOMES = {
     "Workload": "graph.workload",
     "compile": "compiler.model",
     "pipeline": "compiler.pipeline",
+    "tune": "tuning.tuner",
 }
 
 

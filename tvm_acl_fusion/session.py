@@ -38,8 +38,9 @@ class InferenceSession:
         target: Any = None,
         shapes: Shapes | None = None,
         precision: str | None = None,
-        *,
+        records: str | os.PathLike[str] | None = None,
         threads: int | None = None,
+        *,
         device: int | str | None = None,
         host: Any = None,
         progress: Callable[[str], object] = lambda step: None,
@@ -58,7 +59,7 @@ class InferenceSession:
 
         if isinstance(model, CompiledModel) or is_compiled(model):
             compiled = model if isinstance(model, CompiledModel) else CompiledModel.load(model)
-            _check_settings(compiled, target, shapes, host)
+            check_settings(compiled, target, shapes, host, records)
             self._signature, self._is_gpu = compiled.signature, compiled.requirements.opencl
             self._fixed = load(compiled)
             return
@@ -66,8 +67,10 @@ class InferenceSession:
         # Only now, because a board has neither onnx nor TVM's compiler.
         from tvm_acl_fusion.compiler.cache import OnnxModel
         from tvm_acl_fusion.compiler.targets import resolve
+        from tvm_acl_fusion.tuning.applying import winners
 
-        source = OnnxModel(model, resolve("cpu" if target is None else target, host, device), shapes, progress)
+        machine = resolve("cpu" if target is None else target, host, device)
+        source = OnnxModel(model, machine, shapes, progress, winners(records, machine))
         self._signature, self._is_gpu = source.signature, source.machine.is_gpu
         if all(spec.is_static for spec in self._signature.inputs):
             compiled = source.compile({})
@@ -120,12 +123,14 @@ class InferenceSession:
         return model
 
 
-def _check_settings(compiled: CompiledModel, target: Any, shapes: Shapes | None, host: Any) -> None:
+def check_settings(compiled: CompiledModel, target: Any, shapes: Shapes | None, host: Any, records: object) -> None:
     """A compiled model cannot change, so settings that say otherwise are mistakes."""
     needs = compiled.requirements
     cure = "leave that out, or compile the ONNX model again"
     if target not in (None, needs.target, "opencl" if needs.opencl else "cpu") or host is not None:
         raise InputError(f"the model is compiled for {needs.target}, not for {host or target}; {cure}")
+    if records is not None:
+        raise InputError(f"records apply when a model is compiled, and this one is compiled already; {cure}")
     known = {spec.name: spec.shape for spec in compiled.signature.inputs}
     if any(known.get(name) != tuple(shape) for name, shape in (shapes or {}).items()):
         raise InputError(f"the model is compiled for the shapes {known}, not {dict(shapes or {})}; {cure}")

@@ -1,14 +1,16 @@
 """The command line. Commands import what they need when they run, so that --help is quick."""
 
 import sys
+import warnings
 
-from tvm_acl_fusion.errors import Error
+from tvm_acl_fusion.errors import Error, RecordsWarning
 
 
 def main() -> None:
     from tvm_acl_fusion.cli.commands import app
     from tvm_acl_fusion.cli.console import printable
 
+    warnings.simplefilter("ignore", RecordsWarning)  # commands say it in their own words
     try:
         app(prog_name="tvm-acl-fusion")
     except Error as error:

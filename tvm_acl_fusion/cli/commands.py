@@ -1,13 +1,29 @@
 """The commands and their options."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tvm_acl_fusion.cli import console
-from tvm_acl_fusion.cli.options import Device, Host, Model, Precision, Shape, Target, Threads, parse_shapes, write_text
+from tvm_acl_fusion.cli.options import (
+    Device,
+    Host,
+    Key,
+    Model,
+    Precision,
+    Records,
+    Rpc,
+    Shape,
+    Target,
+    Threads,
+    Tracker,
+    parse_shapes,
+    write_text,
+)
+from tvm_acl_fusion.cli.tuning import print_gains, print_records
 
 app = typer.Typer(
     help="Runs ONNX models through fused TVM kernels, on CPUs and OpenCL GPUs.",
@@ -35,18 +51,21 @@ def compile(
     device: Device = None,
     shape: Shape = None,
     precision: Precision = None,
+    records: Records = None,
 ) -> None:
     """Compile an ONNX model into one file."""
     from tvm_acl_fusion.cli.options import check_output
     from tvm_acl_fusion.compiler.model import compile
 
-    check_output(output, model)
+    check_output(output, model, records)
     with console.progress() as step:
         compiled = compile(
-            model, target or "cpu", parse_shapes(shape), precision, host=host, device=device, progress=step
+            model, target or "cpu", parse_shapes(shape), precision, records, host=host, device=device, progress=step
         )
         step("Saving")
         compiled.save(output)
+    if records:
+        print_records(compiled.plan)
     print(f"Saved {output} for {compiled.requirements.target} ({output.stat().st_size / 1e6:.1f} MB)")
 
 
@@ -58,7 +77,11 @@ def run(
     device: Device = None,
     shape: Shape = None,
     precision: Precision = None,
+    records: Records = None,
     threads: Threads = None,
+    rpc: Rpc = None,
+    tracker: Tracker = None,
+    key: Key = None,
     inputs: Annotated[Path | None, typer.Option(metavar="NPZ", help="Inputs by name. Default: seeded random.")] = None,
     outputs: Annotated[Path | None, typer.Option(metavar="NPZ", help="Save the outputs by name.")] = None,
     check: Annotated[
@@ -71,31 +94,31 @@ def run(
     trace: Annotated[Path | None, typer.Option(metavar="JSON", help="Where. Default: MODEL.trace.json, here.")] = None,
 ) -> None:
     """Run a model, and print its outputs' ranges and its latency."""
-    from tvm_acl_fusion.cli import running
+    from tvm_acl_fusion.cli import places, running
     from tvm_acl_fusion.cli.options import check_output
-    from tvm_acl_fusion.session import InferenceSession
+    from tvm_acl_fusion.precision import check_precision
+    from tvm_acl_fusion.rpc.link import Site
 
+    check_precision(precision)
     if profile and not trace:
         trace = Path(f"{model.stem}.trace.json")
     for path in filter(None, (outputs, trace)):
-        check_output(path, model, inputs, against)
+        check_output(path, model, inputs, against, records)
     oracle_model = running.model_to_check(model, against) if check or against else None
     feeds, shapes = running.read_inputs(inputs) if inputs else None, parse_shapes(shape)
+    site = Site.parse(rpc, tracker, key)
     with console.progress() as step:
-        session = InferenceSession(
-            model, target, shapes, precision, threads=threads, device=device, host=host, progress=step
-        )
-        feeds = running.random_inputs(session.get_inputs()) if feeds is None else feeds
-        step("Running")
-        results = dict(zip((spec.name for spec in session.get_outputs()), session.run(None, feeds), strict=True))
-        latency = running.latency(lambda: session.run(None, feeds))
+        request = places.Request(model, target, host, device, shapes, records, threads, feeds, bool(trace), step)
+        done = places.run_there(request, site) if site.server or site.tracker else places.run_here(request)
     if outputs:
-        running.write_outputs(outputs, results)
-    running.print_outputs(results)
-    print(f"Latency: {latency * 1e3:.3f} ms on {running.describe_device(session.loaded(feeds))}")
+        running.write_outputs(outputs, done.results)
+    if records:
+        print_records(done.plan)
+    running.print_outputs(done.results)
+    print(f"Latency: {done.latency * 1e3:.3f} ms on {console.printable(done.device)}")
     if trace:
-        running.print_profile(session.loaded(feeds), feeds, trace)
-    if oracle_model and not running.print_agreement(results, running.open_oracle(oracle_model), feeds):
+        running.print_profile(done.kernels, trace)
+    if oracle_model and not running.print_agreement(done.results, running.open_oracle(oracle_model), done.feeds):
         raise typer.Exit(1)
 
 
@@ -107,6 +130,7 @@ def explain(
     device: Device = None,
     shape: Shape = None,
     precision: Precision = None,
+    records: Records = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the partition.")] = None,
     source: Annotated[bool, typer.Option("--source", help="Print the kernels: OpenCL C, or TIR for a CPU.")] = False,
@@ -119,10 +143,10 @@ def explain(
 
     check_precision(precision)
     if svg:
-        check_output(svg, model)
+        check_output(svg, model, records)
     with console.progress() as step:
         step("Fusing operators")
-        plan, code = explaining.explain(model, target, host, device, parse_shapes(shape), with_source=source)
+        plan, code = explaining.explain(model, target, host, device, parse_shapes(shape), records, with_source=source)
     if svg:
         write_text(svg, draw(plan))
     if as_json:
@@ -131,6 +155,68 @@ def explain(
         print(code)
     else:
         explaining.print_plan(plan)
+        if records:
+            print_records(plan)
+
+
+@app.command()
+def tune(
+    model: Model,
+    records: Annotated[Path, typer.Option(metavar="FILE", help="Where the records go. Tuning resumes from it.")],
+    budget: Annotated[float, typer.Option(metavar="SECONDS", help="The time for all of it.")] = 300,
+    target: Target = None,
+    host: Host = None,
+    device: Device = None,
+    shape: Shape = None,
+    precision: Precision = None,
+    threads: Threads = None,
+    rpc: Rpc = None,
+    tracker: Tracker = None,
+    key: Key = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="When a candidate counts as hung.")] = 30,
+) -> None:
+    """Search each layer's method and tiles on the device."""
+    from tvm_acl_fusion.cli.options import check_output
+    from tvm_acl_fusion.tuning.tuner import tune
+
+    check_output(records, model)
+    try:
+        with console.progress(log_seconds=min(budget / 10, 10)) as step:
+            result = tune(
+                model,
+                target or "cpu",
+                records,
+                budget,
+                rpc,
+                tracker=tracker,
+                key=key,
+                shapes=parse_shapes(shape),
+                precision=precision,
+                host=host,
+                device=device,
+                threads=threads,
+                timeout=timeout,
+                progress=step,
+            )
+    except KeyboardInterrupt:
+        print("Stopped. The finished records are saved; run this again to resume.", file=sys.stderr)
+        raise
+    print_gains(result, records)
+
+
+@app.command()
+def serve(
+    port: Annotated[int, typer.Option(metavar="N", help="The port, or 0 for any that is free.")] = 9090,
+    bind: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. Whoever can reach it can run code here.")
+    ] = "127.0.0.1",
+    tracker: Tracker = None,
+    key: Key = None,
+) -> None:
+    """Offer this machine to `tune` and `run` over RPC. It needs no compiler."""
+    from tvm_acl_fusion.rpc.server import serve
+
+    serve(bind, port, tracker, key or "", lambda line: print(console.printable(line), flush=True))
 
 
 @app.command()

@@ -1,5 +1,8 @@
 """Tables and progress on the terminal. Names from a model are text: never markup, never control codes."""
 
+import math
+import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -29,7 +32,16 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str], object]]:
-    """Shows the present step beside a spinner, on a terminal only."""
-    with Console(stderr=True).status("Starting") as status:
-        yield lambda step: status.update(Text(step))
+def progress(log_seconds: float = math.inf) -> Iterator[Callable[[str], object]]:
+    """Shows the present step beside a spinner. A file or a pipe gets at most one line in `log_seconds`."""
+    console, last = Console(stderr=True), time.monotonic()
+
+    def show(step: str) -> None:
+        nonlocal last
+        status.update(Text(step))
+        if not console.is_terminal and time.monotonic() - last > log_seconds:
+            last = time.monotonic()
+            print(step, file=sys.stderr, flush=True)
+
+    with console.status("Starting") as status:
+        yield show

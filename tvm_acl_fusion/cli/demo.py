@@ -9,6 +9,7 @@ import onnx
 import typer
 from onnx import numpy_helper
 
+from tvm_acl_fusion import measuring
 from tvm_acl_fusion.cli import console, explaining, running
 from tvm_acl_fusion.session import InferenceSession
 
@@ -45,13 +46,13 @@ def run_demo(target: str, device: str | None, threads: int | None) -> None:
         session = InferenceSession(model, target, threads=threads, device=device, progress=step)
         ready = time.perf_counter() - start
         step("Running")
-        feeds = running.random_inputs(session.get_inputs())
+        feeds = measuring.random_inputs(session.get_inputs())
         results = {session.get_outputs()[0].name: session.run(None, feeds)[0]}
-        latency = running.latency(lambda: session.run(None, feeds), seconds=1)
+        latency = measuring.latency(lambda: session.run(None, feeds), seconds=1)
     loaded = session.loaded(feeds)
     explaining.print_overview(loaded.plan)
     print(f"Ready in {ready:.1f} s\n")
     agrees = running.print_agreement(results, running.open_oracle(model.SerializeToString()), feeds)
-    print(f"Latency: {latency * 1e3:.2f} ms on {running.describe_device(loaded)}")
+    print(f"Latency: {latency * 1e3:.2f} ms on {measuring.describe_device(loaded)}")
     if not agrees:
         raise typer.Exit(1)

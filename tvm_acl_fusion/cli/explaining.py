@@ -18,23 +18,26 @@ def explain(
     host: str | None,
     device: str | None,
     shapes: Mapping[str, Sequence[int]],
+    records: Path | None,
     with_source: bool,
 ) -> tuple[Plan, str]:
     if is_compiled(model):
-        if with_source or target or host or device or shapes:
+        if with_source or target or host or device or shapes or records:
             raise InputError(
                 "a compiled file holds only its own plan; for --source or other settings, give the ONNX model"
             )
         return CompiledModel.load(model).plan, ""
-    from tvm_acl_fusion.compiler import codegen, report
-    from tvm_acl_fusion.compiler.model import fuse_model
+    from tvm_acl_fusion.compiler import codegen
+    from tvm_acl_fusion.compiler.model import fuse_model, plan_of
     from tvm_acl_fusion.compiler.targets import resolve
     from tvm_acl_fusion.frontend import read_model
+    from tvm_acl_fusion.tuning.applying import winners
 
     machine = resolve(target or "cpu", host, device)
-    block = fuse_model(read_model(model), machine, shapes).block
+    tuned = winners(records, machine)
+    block = fuse_model(read_model(model), machine, shapes, tuned).block
     code = codegen.source_of([unit.kernel for unit in block.workload.units], machine) if with_source else ""
-    return report.describe(block, machine), code
+    return plan_of(block, machine, tuned), code
 
 
 def summary(plan: Plan) -> str:

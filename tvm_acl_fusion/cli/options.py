@@ -20,6 +20,10 @@ Device = Annotated[str | None, typer.Option(metavar="INDEX|NAME", help="Which Op
 Shape = Annotated[list[str] | None, typer.Option(metavar="NAME:1x3x224x224", help="An input's shape. May be repeated.")]
 Precision = Annotated[str | None, typer.Option(metavar="NAME", help="fp32. Default: the model's own.")]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="CPU threads. Default: every core.")]
+Records = Annotated[Path | None, typer.Option(metavar="FILE", help="Apply what `tune` found.")]
+Rpc = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use the device of this `serve`.")]
+Tracker = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="The address of an RPC tracker.")]
+Key = Annotated[str | None, typer.Option(metavar="NAME", help="The label of a kind of device. It is no password.")]
 
 
 def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:

@@ -1,10 +1,8 @@
 """The parts of `run`: arrays from and to files, timing, profiling, and the comparison with the oracle."""
 
 import json
-import statistics
-import time
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +11,12 @@ import numpy as np
 from tvm_acl_fusion.cli.console import print_table, printable
 from tvm_acl_fusion.cli.options import write_text
 from tvm_acl_fusion.errors import InputError, ModelError, reason_of
+from tvm_acl_fusion.measuring import TOLERANCE, relative_error
 from tvm_acl_fusion.runtime.compiled import is_compiled
 from tvm_acl_fusion.runtime.files import replacing
-from tvm_acl_fusion.runtime.loaded import LoadedModel
-from tvm_acl_fusion.runtime.profile import chrome_trace, profile
-from tvm_acl_fusion.runtime.signature import TensorSpec
+from tvm_acl_fusion.runtime.profile import KernelTime, chrome_trace
 
 Arrays = Mapping[str, np.ndarray]
-
-TOLERANCE = 1e-4  # of the largest output
 
 
 def read_inputs(path: Path) -> dict[str, np.ndarray]:
@@ -46,36 +41,6 @@ def write_outputs(path: Path, arrays: Arrays) -> None:
                 np.save(member, array)
 
 
-def random_inputs(specs: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
-    """Normal values for floats, and 0 or 1 for other types, which may be indices."""
-    generator, feeds = np.random.default_rng(0), {}
-    for spec in specs:
-        shape: Any = spec.shape
-        if not spec.is_static:
-            raise InputError(
-                f"the input {spec.name!r} has free dimensions; give --inputs, or --shape {spec.name}:1x3x224x224"
-            )
-        values = generator.standard_normal(shape) if spec.dtype.startswith("float") else generator.integers(0, 2, shape)
-        feeds[spec.name] = np.asarray(values, spec.dtype)
-    return feeds
-
-
-def latency(run: Callable[[], object], seconds: float = 0.5) -> float:
-    """The median of the runs that fit in `seconds`."""
-    times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while not times or (time.perf_counter() < deadline and len(times) < 1000):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
-def describe_device(model: LoadedModel) -> str:
-    executor = model.executor
-    return executor.device_name + ("" if executor.is_gpu else f" with {executor.threads} thread(s)")
-
-
 def print_outputs(results: Arrays) -> None:
     rows = [
         [
@@ -89,8 +54,7 @@ def print_outputs(results: Arrays) -> None:
     print_table(["output", "shape", "type", ">min", ">max"], rows)
 
 
-def print_profile(model: LoadedModel, feeds: Arrays, trace: Path) -> None:
-    times = profile(model, feeds)
+def print_profile(times: list[KernelTime], trace: Path) -> None:
     total = sum(kernel.seconds for kernel in times)
     rows = [
         [
@@ -124,18 +88,6 @@ def open_oracle(model: Path | bytes) -> Any:
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors share no base of their own
         raise ModelError(f"ONNX Runtime cannot open the model to check it: {reason_of(error)}") from None
-
-
-def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """The largest difference over the largest output. Integers, NaN and infinities must match exactly."""
-    if actual.shape != expected.shape or actual.dtype != expected.dtype:
-        return np.inf
-    inexact = np.isfinite(expected) & np.isfinite(actual) & (expected.dtype.kind == "f")
-    if not np.array_equal(actual[~inexact], expected[~inexact], equal_nan=True):
-        return np.inf
-    actual, expected = actual[inexact].astype(np.float64), expected[inexact].astype(np.float64)
-    difference, largest = np.abs(actual - expected).max(initial=0), np.abs(expected).max(initial=0)
-    return float(difference / largest if largest else np.inf if difference else 0)
 
 
 def print_agreement(results: Arrays, oracle: Any, feeds: Arrays) -> bool:

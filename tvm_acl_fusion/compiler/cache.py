@@ -22,6 +22,7 @@ from tvm_acl_fusion.frontend.reading import fix_shapes, read_model, signature
 from tvm_acl_fusion.runtime.compiled import CompiledModel
 from tvm_acl_fusion.runtime.files import cache_folder
 from tvm_acl_fusion.runtime.signature import Signature
+from tvm_acl_fusion.tuning.applying import NO_RECORDS, Winners
 
 LIMIT_BYTES = 4 << 30  # past this, the models that were used longest ago go
 
@@ -50,7 +51,15 @@ def _digest(model: onnx.ModelProto) -> str:
 class OnnxModel:
     """A model and a target, to compile for any input shapes."""
 
-    def __init__(self, source: ModelSource, machine: Machine, shapes: Shapes | None, progress: Progress) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        machine: Machine,
+        shapes: Shapes | None,
+        progress: Progress,
+        tuned: Winners = NO_RECORDS,
+    ) -> None:
+        self._tuned = tuned
         progress("Reading the model")
         self.machine, self._progress, self._model = machine, progress, read_model(source)
         declared, shapes = signature(self._model), shapes or {}
@@ -66,14 +75,15 @@ class OnnxModel:
         """Files appear whole or not at all, so processes share the folder with no lock. A bad file is a miss."""
         inputs, machine = self.signature.inputs, self.machine
         fixed = dict(zip([spec.name for spec in inputs], fix_shapes(inputs, shapes), strict=True))
-        key = repr((self._digest, fixed, machine.name, machine.kernels, str(machine.tvm_target), _compiler_version()))
+        target = (machine.name, machine.kernels, str(machine.tvm_target))
+        key = repr((self._digest, fixed, target, self._tuned, _compiler_version()))
         path = cache_folder() / "models" / f"{hashlib.sha256(key.encode()).hexdigest()}.so"
         with contextlib.suppress(Error):
             compiled = CompiledModel.load(path)
             with contextlib.suppress(OSError):
                 os.utime(path)
             return compiled
-        compiled = compile_model(self._model, machine, fixed, self._progress)
+        compiled = compile_model(self._model, machine, fixed, self._progress, self._tuned)
         with contextlib.suppress(Error, OSError):  # a cache that cannot be written costs only time
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             compiled.save(path)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 import tvm
@@ -20,6 +21,8 @@ from tvm_acl_fusion.frontend import import_model, read_model
 from tvm_acl_fusion.precision import check_precision
 from tvm_acl_fusion.runtime.compiled import CompiledModel
 from tvm_acl_fusion.runtime.signature import Signature
+from tvm_acl_fusion.tuning.applying import NO_RECORDS, Winners, winners
+from tvm_acl_fusion.tuning.records import RecordsPath
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 Shapes = Mapping[str, Sequence[int]]
@@ -33,10 +36,16 @@ class FusedModel:
     block: FusedBlock
 
 
-def fuse_model(model: onnx.ModelProto, machine: Machine, shapes: Shapes | None) -> FusedModel:
+def fuse_model(
+    model: onnx.ModelProto, machine: Machine, shapes: Shapes | None, tuned: Winners = NO_RECORDS
+) -> FusedModel:
     module, signature = import_model(model, shapes)
     module["main"] = _with_outputs_in_the_block(module["main"])
-    return FusedModel(module, signature, fuse(module["main"].body.blocks[0], machine.kernels))
+    return FusedModel(module, signature, fuse(module["main"].body.blocks[0], machine.kernels, tuned))
+
+
+def plan_of(block: FusedBlock, machine: Machine, tuned: Winners) -> dict[str, Any]:
+    return describe(block, machine) | {"records": tuned.summary(block)}
 
 
 def _with_outputs_in_the_block(function: relax.Function) -> relax.Function:
@@ -77,10 +86,12 @@ def _lift_weights(function: relax.Function, state: State[Expr]) -> relax.Functio
     return with_parameters(lifted, state.parameters[known:])
 
 
-def compile_model(model: onnx.ModelProto, machine: Machine, shapes: Shapes | None, progress: Progress) -> CompiledModel:
+def compile_model(
+    model: onnx.ModelProto, machine: Machine, shapes: Shapes | None, progress: Progress, tuned: Winners = NO_RECORDS
+) -> CompiledModel:
     codegen.find_linker(machine)
     progress("Fusing operators")
-    fused = fuse_model(model, machine, shapes)
+    fused = fuse_model(model, machine, shapes, tuned)
     module, workload = fused.module, fused.block.workload
     state: State[Expr] = State()
     prepared = state.prepared(workload, fused.block.partition.sources.__getitem__)
@@ -98,7 +109,7 @@ def compile_model(model: onnx.ModelProto, machine: Machine, shapes: Shapes | Non
         machine.requirements,
         fused.signature,
         tuple(state.recipes),
-        describe(fused.block, machine),
+        plan_of(fused.block, machine, tuned),
         library,
         tuple(data_of(weights) for weights in state.weights),
     )
@@ -109,6 +120,7 @@ def compile(
     target: TargetLike = "cpu",
     shapes: Shapes | None = None,
     precision: str | None = None,
+    records: RecordsPath | None = None,
     *,
     host: TargetLike | None = None,
     device: int | str | None = None,
@@ -116,10 +128,12 @@ def compile(
 ) -> CompiledModel:
     """Compiles an ONNX model, given as a path, as bytes or as a ModelProto.
 
-    `shapes` gives the sizes of inputs that have free dimensions. `host` names the CPU beside a GPU, and `device`
-    is the OpenCL device whose tiles the target `opencl` takes. `progress` is called with the name of each step.
+    `shapes` gives the sizes of inputs that have free dimensions, and `records` is a file that `tune` wrote.
+    `host` names the CPU beside a GPU, and `device` is the OpenCL device whose tiles the target `opencl` takes.
+    `progress` is called with the name of each step.
     """
     check_precision(precision)
     machine = resolve(target, host, device)
+    tuned = winners(records, machine)
     progress("Reading the model")
-    return compile_model(read_model(model), machine, shapes, progress)
+    return compile_model(read_model(model), machine, shapes, progress, tuned)

@@ -9,6 +9,8 @@ from tvm_acl_fusion.compiler import codegen
 from tvm_acl_fusion.compiler.fusion import FusedBlock, emit_block, fuse, map_blocks
 from tvm_acl_fusion.compiler.targets import TargetLike, resolve
 from tvm_acl_fusion.graph.workload import Stage
+from tvm_acl_fusion.tuning.applying import winners
+from tvm_acl_fusion.tuning.records import RecordsPath
 
 
 def _fold_prepare_stage(block: FusedBlock) -> dict[str, Expr]:
@@ -27,17 +29,22 @@ def _fold_prepare_stage(block: FusedBlock) -> dict[str, Expr]:
 
 
 def pipeline(
-    target: TargetLike = "cpu", *, host: TargetLike | None = None, device: int | str | None = None
+    target: TargetLike = "cpu",
+    records: RecordsPath | None = None,
+    *,
+    host: TargetLike | None = None,
+    device: int | str | None = None,
 ) -> tvm.transform.Pass:
     """For `tvm.compile(module, target, relax_pipeline=pipeline(target))`."""
     machine = resolve(target, host, device)
+    tuned = winners(records, machine)
 
     @tvm.transform.module_pass(opt_level=0, name="AclFusion")
     def run(module: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
         kernels: list[Kernel] = []
 
         def rewrite(block: relax.DataflowBlock) -> relax.DataflowBlock:
-            fused = fuse(block, machine.kernels)
+            fused = fuse(block, machine.kernels, tuned)
             kernels.extend(unit.kernel for unit in fused.workload.stage(Stage.RUN))
             return emit_block(fused, _fold_prepare_stage(fused))
 

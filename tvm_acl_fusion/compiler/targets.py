@@ -11,6 +11,7 @@ from tvm.target import codegen
 from schedules import targets
 from schedules.targets import CpuTarget, GpuTarget
 from tvm_acl_fusion.errors import TargetError
+from tvm_acl_fusion.rpc.hardware import Hardware
 from tvm_acl_fusion.runtime import host as this_machine
 from tvm_acl_fusion.runtime.host import Requirements
 from tvm_acl_fusion.runtime.opencl.devices import Device, find_device
@@ -37,6 +38,7 @@ class Machine:
     name: str
     kernels: targets.Target
     processor: Processor
+    device: str | None = None  # the OpenCL device that the tiles were chosen for, if they were for one
 
     @property
     def is_gpu(self) -> bool:
@@ -73,6 +75,16 @@ def _cpu_names() -> dict[str, str]:
     return {str(name): triple for triple, probe in probes for name in codegen.llvm_get_cpu_archlist(probe)}
 
 
+def _processor_of(hardware: Hardware) -> Processor:
+    """Without the features that its name promises and it lacks."""
+    model = _find_processor(hardware.cpu if hardware.cpu in _cpu_names() else hardware.architecture)
+    assert model
+    changes = [f"-{name}" for name in model.features if name not in hardware.features]
+    return _processor(
+        model.name, {"mcpu": model.llvm.attrs["mcpu"], "mtriple": _TRIPLES[model.architecture], "mattr": changes}
+    )
+
+
 def _find_processor(cpu: TargetLike) -> Processor | None:
     if isinstance(cpu, tvm.target.Target):
         settings = {key: value for key, value in cpu.export().items() if key != "host"}
@@ -84,6 +96,8 @@ def _find_processor(cpu: TargetLike) -> Processor | None:
         return _processor(name, {"mcpu": name, "mattr": [f"-{feature}" for feature in hidden]})
     if cpu == "llvm":
         return _processor(cpu, {})
+    if cpu in _TRIPLES:  # any CPU of that architecture
+        return _processor(cpu, {"mcpu": "generic" if cpu == "aarch64" else "x86-64", "mtriple": _TRIPLES[cpu]})
     triple = _cpu_names().get(cpu)
     return _processor(cpu, {"mcpu": cpu, "mtriple": triple}) if triple else None
 
@@ -111,25 +125,40 @@ def gpu_for(device: Device) -> GpuTarget:
     )
 
 
-def resolve(target: TargetLike, host: TargetLike | None = None, device: int | str | None = None) -> Machine:
+def is_gpu(target: TargetLike) -> bool:
+    if isinstance(target, dict | tvm.target.Target):
+        return bool(tvm.target.Target(target).kind.name == "opencl")
+    return isinstance(target, str) and (target == "opencl" or targets.gpu_named(target) is not None)
+
+
+def resolve(
+    target: TargetLike,
+    host: TargetLike | None = None,
+    device: int | str | None = None,
+    hardware: Hardware | None = None,
+) -> Machine:
+    """With `hardware`, the names `cpu` and `opencl` and a GPU's host refer to that machine."""
     if isinstance(target, dict):
         target = tvm.target.Target(target)
     gpu: GpuTarget | None = None
+    found: Device | None = None
     if isinstance(target, tvm.target.Target):
         if target.kind.name == "opencl":
-            gpu, host = (
-                targets.gpu_named(str(target.attrs.get("model", ""))) or gpu_for(find_device(device)),
-                host or target.host,
-            )
+            gpu, host = targets.gpu_named(str(target.attrs.get("model", ""))), host or target.host
     elif not isinstance(target, str):
         raise TargetError(f"a target is a name or a tvm.target.Target, not {type(target).__name__}")
     else:
-        gpu = gpu_for(find_device(device)) if target == "opencl" else targets.gpu_named(target)
+        gpu = targets.gpu_named(target)
+    if is_gpu(target) and not gpu:
+        gpu = gpu_for(found := (hardware and hardware.opencl) or find_device(device))
     if not gpu and (host is not None or device is not None):
         raise TargetError("host and device go with an OpenCL target; for a CPU, name that CPU as the target")
     # Code that only launches kernels gains nothing from a CPU's features, so by default it runs on any.
     cpu = (host or "llvm") if gpu else target
-    processor = _find_processor(cpu)
+    if hardware and not hardware.is_this_machine and (cpu == "cpu" or (gpu and not host)):
+        processor: Processor | None = _processor_of(hardware)
+    else:
+        processor = _find_processor(cpu)
     if processor is None:
         close = difflib.get_close_matches(str(cpu), ["cpu", "opencl", *targets.GPU_NAMES, *_cpu_names()], n=3)
         hint = f" (did you mean {' or '.join(close)}?)" if close else ""
@@ -137,4 +166,6 @@ def resolve(target: TargetLike, host: TargetLike | None = None, device: int | st
             f"unknown {'host' if gpu else 'target'} {str(cpu)!r}{hint}: "
             "use cpu, opencl, a GPU such as mali-g710, adreno or nvidia, or a CPU such as cortex-a76 or haswell"
         )
-    return Machine(gpu.name if gpu else processor.name, gpu or _vector_unit(processor), processor)
+    return Machine(
+        gpu.name if gpu else processor.name, gpu or _vector_unit(processor), processor, found.name if found else None
+    )

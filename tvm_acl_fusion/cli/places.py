@@ -1,0 +1,92 @@
+"""The two places where `run` runs a model: this process, and the other end of RPC."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tvm_acl_fusion import measuring
+from tvm_acl_fusion.rpc.link import Link, Site
+from tvm_acl_fusion.rpc.remote import RemoteModel
+from tvm_acl_fusion.runtime.compiled import CompiledModel, is_compiled
+from tvm_acl_fusion.runtime.executor import ordered_feeds
+from tvm_acl_fusion.runtime.profile import KernelTime, profile
+from tvm_acl_fusion.session import InferenceSession, check_settings
+
+Arrays = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Path
+    target: str | None
+    host: str | None
+    device: str | None
+    shapes: Mapping[str, Sequence[int]]
+    records: Path | None
+    threads: int | None
+    feeds: Arrays | None  # with None, seeded random ones
+    wants_profile: bool
+    progress: Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class Run:
+    feeds: Arrays
+    results: Arrays
+    plan: dict[str, Any]
+    device: str
+    latency: float
+    kernels: list[KernelTime]
+
+
+def run_here(request: Request) -> Run:
+    session = InferenceSession(
+        request.model,
+        request.target,
+        request.shapes,
+        records=request.records,
+        threads=request.threads,
+        device=request.device,
+        host=request.host,
+        progress=request.progress,
+    )
+    feeds = measuring.random_inputs(session.get_inputs()) if request.feeds is None else request.feeds
+    request.progress("Running")
+    results = dict(zip((spec.name for spec in session.get_outputs()), session.run(None, feeds), strict=True))
+    latency, model = measuring.latency(lambda: session.run(None, feeds)), session.loaded(feeds)
+    kernels = profile(model, feeds) if request.wants_profile else []
+    return Run(feeds, results, model.plan, measuring.describe_device(model), latency, kernels)
+
+
+def _compiled_for(link: Link, request: Request) -> CompiledModel:
+    if is_compiled(request.model):
+        compiled = CompiledModel.load(request.model)
+        check_settings(compiled, request.target, request.shapes, request.host, request.records)
+        return compiled
+    from tvm_acl_fusion.compiler.cache import OnnxModel
+    from tvm_acl_fusion.compiler.targets import is_gpu, resolve
+    from tvm_acl_fusion.tuning.applying import winners
+
+    target = request.target or "cpu"
+    machine = resolve(target, request.host, request.device, link.hardware(is_gpu(target), request.device))
+    source = OnnxModel(request.model, machine, request.shapes, request.progress, winners(request.records, machine))
+    feeds = measuring.random_inputs(source.signature.inputs) if request.feeds is None else request.feeds
+    pairs = ordered_feeds(source.signature, feeds)
+    return source.compile({spec.name: value.shape for spec, value in pairs if not spec.is_static})
+
+
+def run_there(request: Request, site: Site) -> Run:
+    request.progress("Connecting")
+    with closing(site.connect()) as link:
+        compiled = _compiled_for(link, request)
+        feeds = measuring.random_inputs(compiled.signature.inputs) if request.feeds is None else request.feeds
+        request.progress("Uploading")
+        model = RemoteModel(link, compiled, request.device, request.threads)
+        request.progress("Running")
+        results, latency = model.run(feeds), model.latency()
+        kernels = model.profile() if request.wants_profile else []
+    return Run(feeds, results, compiled.plan, f"{model.device}, at {link.name}", latency, kernels)

@@ -1,0 +1,81 @@
+"""A process that calls functions for this one, and that may crash or hang in them.
+
+`multiprocessing` would import the user's script again in each process, and its pools cannot kill one task.
+"""
+
+import contextlib
+import os
+import resource
+import select
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from tvm_acl_fusion.errors import Lost
+
+
+def end_with_the_peer(descriptor: int) -> None:
+    """Ends this process when the socket's other end closes, even in the middle of a kernel."""
+
+    def watch() -> None:
+        poll = select.poll()
+        poll.register(descriptor, select.POLLRDHUP)
+        poll.poll()
+        os._exit(0)
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a candidate's crash is no reason to fill the disk
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class Worker:
+    """It starts at once and imports `module`, so that it is ready when it is needed."""
+
+    def __init__(self, module: str) -> None:
+        self._pipe, theirs = Pipe()
+        self._has_started = False
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), module],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the parent to handle
+            )
+
+    def call(self, limit: float, function: Callable[..., Any], *arguments: Any) -> Any:
+        """After `Lost`, the worker is gone."""
+        try:
+            self._has_started = self._has_started or self._pipe.recv()  # its imports are no part of the limit
+            self._pipe.send((function, arguments))
+            if self._pipe.poll(limit):
+                return self._pipe.recv()
+            reason = f"no answer came in {limit:.0f} s"
+        except (EOFError, OSError):
+            reason = "the worker process died"
+        self.close()
+        raise Lost(reason)
+
+    def close(self) -> None:
+        """From any thread. A call that is under way ends with `Lost`."""
+        self._process.kill()
+        self._process.wait()
+
+
+def _work(descriptor: str, module: str) -> None:
+    pipe = Connection(int(descriptor))
+    os.set_inheritable(pipe.fileno(), False)
+    end_with_the_peer(pipe.fileno())
+    __import__(module)
+    with contextlib.suppress(EOFError, ConnectionError):
+        pipe.send(True)
+        while True:
+            function, arguments = pipe.recv()
+            pipe.send(function(*arguments))
+
+
+if __name__ == "__main__":
+    _work(*sys.argv[1:])

@@ -1,0 +1,82 @@
+"""Builds candidates into libraries, in a process for each core."""
+
+import functools
+import queue
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import tvm
+from tvm import te
+
+from schedules.generate import backend_for
+from schedules.kernel import Kernel
+from schedules.vocabulary import Declined
+from tvm_acl_fusion.compiler import codegen
+from tvm_acl_fusion.compiler.targets import Machine
+from tvm_acl_fusion.errors import Error, Lost, reason_of
+from tvm_acl_fusion.graph.workload import Lifetime, Workload
+from tvm_acl_fusion.rpc.bench import Program
+from tvm_acl_fusion.rpc.worker import Worker
+from tvm_acl_fusion.runtime.threads import thread_count
+
+_MOST_BUILDERS = 16  # more would only wait for the device
+_MOST_EVICTED = 128 << 20  # bytes; well past the last cache of a CPU or a GPU
+
+
+def build(kernels: Sequence[Kernel], machine: Machine) -> bytes | Declined | Error:
+    """In a worker. An `Error` is this machine's fault, such as a full disk, and not the candidate's."""
+    try:
+        return codegen.build_library(tvm.IRModule(), kernels, machine)
+    except Error as error:
+        return error
+    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+        return Declined(f"it does not build: {reason_of(error)}")
+
+
+class Builders:
+    def __init__(self, machine: Machine, limit: float) -> None:
+        self.count = min(thread_count(None), _MOST_BUILDERS)
+        self._machine, self._limit, self._is_closed = machine, limit, False
+        self._workers = [Worker(__name__) for _ in range(self.count)]
+        self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for place in range(self.count):
+            self._idle.put(place)
+
+    def build_all(self, workloads: Sequence[Workload]) -> list[bytes | Declined]:
+        with ThreadPoolExecutor(self.count) as threads:
+            return list(threads.map(self._build, workloads))
+
+    def _build(self, workload: Workload) -> bytes | Declined:
+        place = self._idle.get()
+        try:
+            kernels = [unit.kernel for unit in workload.units]
+            result: bytes | Declined | Error = self._workers[place].call(self._limit, build, kernels, self._machine)
+        except Lost as error:
+            if self._is_closed:
+                raise
+            self._workers[place] = Worker(__name__)
+            result = Declined(f"it does not build: {error}")
+        finally:
+            self._idle.put(place)
+        if isinstance(result, Error):
+            raise result
+        return result
+
+    def close(self) -> None:
+        self._is_closed = True
+        for worker in self._workers:
+            worker.close()
+
+
+def build_evictor(model: Workload, machine: Machine) -> Program:
+    """A kernel that reads as much as one run of the model does. It writes little, as weights leave no dirty lines."""
+    weights = sum(tensor.size for tensor in model.tensors if tensor.lifetime is Lifetime.PERSISTENT)
+    activations = 3 * max(tensor.size for tensor in model.tensors if tensor.lifetime is None)  # their memory is reused
+    rows, chunk = 16, 1024
+    length = chunk * (min(weights + activations, _MOST_EVICTED) // (4 * rows * chunk) + 1)
+    memory = te.placeholder((rows, length), "float32")
+    sums = te.compute((length,), lambda i: functools.reduce(te.max, [memory[row, i] for row in range(rows)]))
+    function = backend_for(machine.kernels).schedule(te.create_prim_func([memory, sums]))
+    library = codegen.build_library(tvm.IRModule({"evict": function.with_attr("global_symbol", "evict")}), [], machine)
+    buffers = [("memory", (rows, length), "float32"), ("sums", (length,), "float32")]
+    return Program(library, buffers, [], [("evict", ("memory", "sums"))])

@@ -1,0 +1,136 @@
+"""Shares the time among the layers and the layers among the devices, and records what comes back."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tvm_acl_fusion.tuning import records
+from tvm_acl_fusion.tuning.layers import Layer
+from tvm_acl_fusion.tuning.pool import Seat
+from tvm_acl_fusion.tuning.records import Choice, Record, RecordsPath, Status
+from tvm_acl_fusion.tuning.search import propose
+from tvm_acl_fusion.tuning.trials import Results, Trials
+
+log = logging.getLogger(__package__)
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Where one device's records go."""
+
+    path: RecordsPath
+    target: str
+    device: str
+
+    def record(
+        self, layer: Layer, choice: Choice, status: Status, ratio: float = 0, seconds: float = 0, note: str = ""
+    ) -> Record:
+        figures = float(f"{ratio:.4g}") or None, round(seconds * 1e6, 2) or None
+        return Record(status, self.target, self.device, layer.key, records.text_of([choice]), *figures, note or None)
+
+    def write(self, layer: Layer, entries: Sequence[Record]) -> None:
+        records.append(self.path, entries)
+        for entry in entries:
+            layer.history.add(entry)
+
+
+class Campaign:
+    def __init__(self, layers: Sequence[Layer], trials: Trials, ledger: Ledger, deadline: float) -> None:
+        self._layers, self._trials, self._ledger, self._deadline = layers, trials, ledger, deadline
+        self.tried = self.failed = 0
+        self._changed = threading.Condition()  # guards the layers and the counts
+        self._under_way = 0
+        self._batch_seconds = 0.0
+        self._has_begun = self._is_over = False
+        self._error: BaseException | None = None
+
+    def run(self, progress: Callable[[str], object]) -> None:
+        """At least one batch, however little time there is."""
+        hardware = self._trials.pool.hardware
+        # With two threads to a device, one builds while the other measures, unless both need the same cores.
+        shares_cores = hardware.is_this_machine and not (hardware.opencl and hardware.opencl.kind == "GPU")
+        for seat in self._trials.pool.seats * (1 if shares_cores else 2):
+            threading.Thread(target=self._work, args=[seat], daemon=True).start()
+        with self._changed:
+            try:
+                while not self._error and (self._under_way or self._open_layers()):
+                    visited, left = sum(layer.is_visited for layer in self._layers), self._deadline - time.monotonic()
+                    progress(
+                        f"Tuning: {self.tried} candidates, {visited} of {len(self._layers)} layers, "
+                        f"{max(left, 0):.0f} s of search left"
+                    )
+                    self._changed.wait(1)
+            finally:
+                self._is_over = True
+        if self._error:
+            raise self._error
+
+    def _has_time(self, seconds: float = 0) -> bool:
+        return not self._is_over and time.monotonic() + seconds < self._deadline
+
+    def _open_layers(self) -> list[Layer]:
+        is_open = self._has_time(self._batch_seconds) or not (self._has_begun or self._is_over)
+        return [layer for layer in self._layers if is_open and not layer.is_done]
+
+    def _work(self, seat: Seat) -> None:
+        try:
+            while not self._is_over:
+                with self._trials.pool.using(seat):
+                    pass  # no layer waits on a device that is away
+                self._run_batch(seat)
+        except BaseException as error:
+            with self._changed:
+                self._error = self._error or (None if self._is_over else error)
+                self._changed.notify_all()
+
+    def _run_batch(self, seat: Seat) -> None:
+        with self._changed:
+            if not (layers := self._open_layers()):
+                self._changed.wait(0.2)
+                return
+            # Each layer's share of the trials, those of earlier runs included, follows its share of the time.
+            layer = max(layers, key=lambda x: x.seconds / (len(x.history.latest) + len(x.taken) + 2))
+            holder, challengers = layer.best, self._pick(layer)
+            if layer.is_visited and not challengers:
+                layer.is_done = True
+                self._changed.notify_all()
+                return
+            standing = layer.history.latest.get(holder)
+            ratio = (standing and standing.ratio) or 1.0
+            layer.taken.update(challengers)
+            layer.is_visited = self._has_begun = True
+            self._under_way += 1
+        start = time.monotonic()
+        for results in self._trials.run(seat, layer, holder, challengers, self._has_time):
+            with self._changed:
+                self._record(layer, holder, ratio, results)
+        with self._changed:
+            layer.taken.difference_update(challengers)
+            self._batch_seconds = (self._batch_seconds + time.monotonic() - start) / 2
+            self._under_way -= 1
+            self._changed.notify_all()
+
+    def _pick(self, layer: Layer) -> list[Choice]:
+        ratios = {layer.default: 1.0} | {choice: record.ratio for choice, record in layer.history.latest.items()}
+        picks = propose(layer.space, ratios, layer.taken, self._trials.batch_size(layer))
+        # A record may be older than this release's kernels, so it must beat their default again.
+        return picks if layer.is_visited or layer.best == layer.default else [layer.default, *picks]
+
+    def _record(self, layer: Layer, holder: Choice, holder_ratio: float, results: Results) -> None:
+        entries = []
+        for choice, outcome in results.items():
+            self.tried += choice != holder
+            if outcome.fault and choice == layer.default:
+                log.warning("Gave up on %s, whose default is at fault: %s", layer, outcome.fault)
+                layer.is_done = True
+            elif outcome.fault:
+                log.warning("Dropped %s for %s: %s", choice, layer, outcome.fault)
+                self.failed += 1
+                entries.append(self._ledger.record(layer, choice, Status.FAILED, note=outcome.fault))
+            elif choice != holder or holder not in layer.history.kept():
+                status = Status.KEPT if outcome.won or choice == holder else Status.TRIED
+                ratio = holder_ratio * outcome.relative
+                entries.append(self._ledger.record(layer, choice, status, ratio, outcome.seconds))
+        self._ledger.write(layer, entries)

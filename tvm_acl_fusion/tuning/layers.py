@@ -1,0 +1,113 @@
+"""A model's distinct layers: what each costs, what it may choose from, and how each choice runs by itself."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from schedules.configs import check_choice, search_space
+from schedules.definitions.contraction import contraction_of
+from schedules.kernel import Problem
+from tvm_acl_fusion.compiler.fusion import FusedBlock
+from tvm_acl_fusion.graph.lowering import lower, problem_of
+from tvm_acl_fusion.graph.workload import Lifetime, Stage, Workload
+from tvm_acl_fusion.rpc.bench import Operand, Program
+from tvm_acl_fusion.runtime.profile import KernelTime
+from tvm_acl_fusion.tuning.records import Choice, History, key_of
+
+
+@dataclass(eq=False)
+class Layer:
+    """All the groups that have one root problem. The first stands for them, with its epilogue."""
+
+    problem: Problem
+    block: FusedBlock = field(repr=False)  # fused with no records
+    history: History = field(repr=False)
+    groups: list[int] = field(default_factory=list)
+    seconds: float = 0  # of all its groups, inside the model
+    taken: set[Choice] = field(default_factory=set)  # being built or measured
+    is_visited: bool = False
+    is_done: bool = False
+
+    @cached_property
+    def key(self) -> str:
+        return key_of([self.problem])
+
+    def __str__(self) -> str:
+        assert self.problem.op
+        source, weights, output = ("×".join(map(str, x.shape)) for x in [*self.problem.inputs, self.problem.output])
+        return f"{self.problem.op.name} {source} by {weights} → {output}"
+
+    @property
+    def default(self) -> Choice:
+        group = self.block.workload.groups[self.groups[0]]
+        assert group.config
+        return Choice(group.method, group.config)
+
+    @property
+    def best(self) -> Choice:
+        """What a compilation with the records takes."""
+        kept = self.history.kept()
+        return (
+            kept[0] if kept and not check_choice(self.problem, *kept[0], self.block.workload.target) else self.default
+        )
+
+    @cached_property
+    def space(self) -> list[Choice]:
+        by_method = search_space(self.problem, self.block.workload.target)
+        choices = [Choice(method, config) for method, configs in by_method.items() for config in configs]
+        return list(dict.fromkeys([*choices, self.default]))
+
+    def workload(self, choice: Choice) -> Workload:
+        whole = self.block.workload
+        group = replace(whole.groups[self.groups[0]], method=choice.method, config=choice.config)
+        weights = {
+            tensor.name for tensor in whole.tensors if tensor.lifetime in (Lifetime.PERSISTENT, Lifetime.PREPARE)
+        }
+        return lower([group], self.block.partition.tensors, weights, whole.target)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.block.workload.groups[self.groups[0]].outputs
+
+    @cached_property
+    def operands(self) -> list[Operand]:
+        """The sums come out near 1, where an activation neither hides an error nor blows it up."""
+        workload, sums = self.workload(self.default), contraction_of(self.problem)
+        written = {name for unit in workload.units for name in unit.outputs}
+        scales = {workload.groups[0].nodes[0].tensors[1]: 1 / math.sqrt(sums.taps * sums.depth)}
+        return [
+            Operand(x.name, x.info.buffer_shape, x.info.dtype, x.lifetime is not None, scales.get(x.name, 1))
+            for x in workload.tensors
+            if x.name not in written
+        ]
+
+
+def program_of(workload: Workload, library: bytes) -> Program:
+    written = {name for unit in workload.units for name in unit.outputs}
+    buffers = [(x.name, x.info.buffer_shape, x.info.dtype) for x in workload.tensors if x.name in written]
+    prepare, run = (
+        [(unit.kernel.name, (*unit.inputs, *unit.outputs)) for unit in workload.stage(stage)]
+        for stage in (Stage.PREPARE, Stage.RUN)
+    )
+    return Program(library, buffers, prepare, run)
+
+
+def find_layers(block: FusedBlock, histories: defaultdict[str, History]) -> list[Layer]:
+    layers: dict[str, Layer] = {}
+    for index, group in enumerate(block.workload.groups):
+        if group.config:
+            problem = problem_of(group.nodes[0], block.partition.tensors)
+            key = key_of([problem])
+            layers.setdefault(key, Layer(problem, block, histories[key])).groups.append(index)
+    return list(layers.values())
+
+
+def layer_seconds(layers: Sequence[Layer], plan: Mapping[str, Any], times: Iterable[KernelTime]) -> list[float]:
+    """A kernel that covers several groups is shared out evenly among them."""
+    seconds = {kernel.id: kernel.seconds for kernel in times}
+    kernels = [[kernel["name"] for kernel in group["kernels"]] for group in plan["groups"]]
+    sharers = Counter(name for names in kernels for name in names)
+    return [sum(seconds.get(name, 0) / sharers[name] for i in layer.groups for name in kernels[i]) for layer in layers]

@@ -1,0 +1,227 @@
+"""`tune`: profile the model, search its layers, and keep what makes the whole model faster."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+
+from tvm_acl_fusion.compiler.model import ModelSource, Progress, Shapes, compile_model, fuse_model
+from tvm_acl_fusion.compiler.targets import Machine, TargetLike, is_gpu, resolve
+from tvm_acl_fusion.errors import InputError, Lost, TargetError
+from tvm_acl_fusion.frontend import read_model
+from tvm_acl_fusion.measuring import TOLERANCE, relative_error
+from tvm_acl_fusion.precision import check_precision
+from tvm_acl_fusion.rpc.link import Site
+from tvm_acl_fusion.runtime.compiled import CompiledModel, is_compiled
+from tvm_acl_fusion.runtime.threads import thread_count
+from tvm_acl_fusion.tuning import records as record_file
+from tvm_acl_fusion.tuning.applying import Winners
+from tvm_acl_fusion.tuning.building import Builders, build_evictor
+from tvm_acl_fusion.tuning.campaign import Campaign, Ledger
+from tvm_acl_fusion.tuning.layers import Layer, find_layers
+from tvm_acl_fusion.tuning.pool import Pool
+from tvm_acl_fusion.tuning.records import Choice, RecordsPath, Status
+from tvm_acl_fusion.tuning.trials import Trials
+from tvm_acl_fusion.tuning.whole_model import Timing, time_models
+
+log = logging.getLogger(__package__)
+
+
+@dataclass(frozen=True)
+class LayerGain:
+    layer: str
+    count: int  # of groups with this root
+    trials: int  # those of earlier runs included
+    choice: str
+    before: float  # seconds inside the model, for all of them together
+    after: float
+
+
+@dataclass(frozen=True)
+class TuningResult:
+    """`before` is the model's latency in seconds with the records as they were, and `after` with them as they are."""
+
+    target: str
+    device: str
+    before: float
+    after: float
+    tried: int
+    failed: int
+    layers: tuple[LayerGain, ...]
+
+
+@dataclass
+class Job:
+    """A model on a device, profiled and ready to search."""
+
+    machine: Machine
+    layers: list[Layer]
+    trials: Trials
+    ledger: Ledger
+    compile: Callable[[], CompiledModel]  # with each layer's best so far
+    time: Callable[[Sequence[CompiledModel]], list[Timing]]
+    model: CompiledModel
+    timing: Timing
+    check_seconds: float  # about what it takes to compile another model and time it against this one
+
+
+@contextmanager
+def open_job(
+    source: ModelSource,
+    target: TargetLike,
+    records: RecordsPath,
+    site: Site,
+    *,
+    shapes: Shapes | None = None,
+    host: TargetLike | None = None,
+    device: int | str | None = None,
+    threads: int | None = None,
+    timeout: float = 30,
+    timing_seconds: float = 2,
+    progress: Progress = lambda step: None,
+) -> Iterator[Job]:
+    record_file.check_path(records)
+    known = record_file.read(records) if os.path.exists(records) else []
+    progress("Reading the model")
+    if isinstance(source, CompiledModel) or is_compiled(source):
+        raise InputError("tuning needs the ONNX model, which a compiled file does not hold")
+    model = read_model(source)
+    with ExitStack() as stack:
+        progress("Connecting")
+        pool = stack.enter_context(closing(Pool(site, is_gpu(target), device)))
+        hardware = pool.hardware
+        machine = resolve(target, host, device, hardware)
+        device_name = hardware.name if machine.is_gpu else resolve("cpu", hardware=hardware).name
+        block = fuse_model(model, machine, shapes).block
+        layers = find_layers(block, record_file.histories(known, machine.name, device_name, machine.is_gpu))
+        record_file.append(records, [])  # fails now if it ever will
+        builders = stack.enter_context(closing(Builders(machine, timeout)))
+
+        def compile_best() -> CompiledModel:
+            return compile_model(model, machine, shapes, progress, Winners({layer.key: layer.best for layer in layers}))
+
+        def time_them(models: Sequence[CompiledModel]) -> list[Timing]:
+            def attempt() -> list[Timing]:
+                with pool.using(pool.any_seat()) as link:
+                    return time_models(link, models, layers, device, threads, timing_seconds)
+
+            progress("Timing the whole model")
+            try:
+                return attempt()
+            except Lost as error:
+                log.warning("%s; trying again", error)
+                return attempt()
+
+        start = time.monotonic()
+        compiled = compile_best()
+        compiled_at = time.monotonic()
+        (timing,) = time_them([compiled])
+        check_seconds = compiled_at - start + 2 * (time.monotonic() - compiled_at)
+        for layer, seconds in zip(layers, timing.layers, strict=True):
+            layer.seconds = seconds
+        bench = {
+            "opencl": hardware.opencl and hardware.opencl.index,
+            "threads": threads,
+            "evictor": build_evictor(block.workload, machine),
+            "launch_seconds": timing.launch_seconds,
+        }
+        trials, ledger = Trials(pool, builders, bench, timeout), Ledger(records, machine.name, device_name)
+        yield Job(machine, layers, trials, ledger, compile_best, time_them, compiled, timing, check_seconds)
+
+
+def _settle(job: Job, first: dict[Layer, Choice], deadline: float) -> tuple[Timing, Timing]:
+    """Withdraws the new winners that do not help inside the model. Returns the timings before and after."""
+
+    def withdraw(layers: Sequence[Layer], why: str) -> None:
+        for layer in layers:
+            while layer.best not in (first[layer], layer.default):
+                job.ledger.write(layer, [job.ledger.record(layer, layer.best, Status.WITHDRAWN, note=why)])
+            if layer.best != first[layer] and first[layer] in layer.history.kept():  # the default had overtaken it
+                job.ledger.write(layer, [job.ledger.record(layer, layer.default, Status.WITHDRAWN, note=why)])
+
+    before, why = job.timing, ""
+    for is_last in (False, True):
+        if not (changed := [layer for layer in job.layers if layer.best != first[layer]]):
+            return before, before
+        try:
+            before, after = job.time([job.model, job.compile()])
+        except (Lost, TargetError) as error:
+            why = f"the whole model fails with it: {error}"
+            break
+        if any(relative_error(after.outputs[name], right) > TOLERANCE for name, right in before.outputs.items()):
+            why = "the whole model's outputs change with it"
+            break
+        times = zip(job.layers, before.layers, after.layers, strict=True)
+        slower = [layer for layer, old, new in times if layer in changed and new > old]
+        is_faster, has_time = after.seconds < before.seconds, time.monotonic() + job.check_seconds < deadline
+        if is_faster and (is_last or not slower or not has_time):
+            return before, after
+        withdraw(slower, "it is slower inside the model")
+    withdraw(changed, why := why or "the whole model is no faster with it")
+    log.warning("Withdrew every new winner: %s", why.replace("with it", "with them"))
+    return before, before
+
+
+def _check_seconds(name: str, value: float) -> None:
+    if not isinstance(value, int | float) or not 0 < value < 1e7:
+        raise InputError(f"the {name} must be a number of seconds above 0, not {value!r}")
+
+
+def tune(
+    model: ModelSource,
+    target: TargetLike = "cpu",
+    records: RecordsPath = "records.jsonl",
+    budget: float = 300,
+    rpc: str | None = None,
+    *,
+    tracker: str | None = None,
+    key: str | None = None,
+    shapes: Shapes | None = None,
+    precision: str | None = None,
+    host: TargetLike | None = None,
+    device: int | str | None = None,
+    threads: int | None = None,
+    timeout: float = 30,
+    progress: Progress = lambda step: None,
+) -> TuningResult:
+    """Tunes an ONNX model for about `budget` seconds in all, and adds to the file `records`, from which it resumes.
+
+    It measures on the server at `rpc` (HOST:PORT), on all the devices that `tracker` has under `key`, or else in a
+    local worker process. The targets `cpu` and `opencl`, `device` and `threads` refer to the machine that measures.
+    A build or a measurement that takes more than `timeout` seconds counts as a hang.
+    """
+    _check_seconds("budget", budget)
+    _check_seconds("timeout", timeout)
+    check_precision(precision)
+    thread_count(threads)
+    deadline, site = time.monotonic() + budget, Site.parse(rpc, tracker, key)
+    with open_job(
+        model,
+        target,
+        records,
+        site,
+        shapes=shapes,
+        host=host,
+        device=device,
+        threads=threads,
+        timeout=timeout,
+        timing_seconds=min(budget / 100, 3),
+        progress=progress,
+    ) as job:
+        first = {layer: layer.best for layer in job.layers}
+        # Time for the last check, and in a long run for a second, without the winners that failed the first.
+        reserve = job.check_seconds * (2.3 if job.check_seconds < budget / 8 else 1.2)
+        campaign = Campaign(job.layers, job.trials, job.ledger, deadline - reserve)
+        campaign.run(progress)
+        before, after = _settle(job, first, deadline)
+    gains = [
+        LayerGain(str(layer), len(layer.groups), len(layer.history.latest), str(layer.best), old, new)
+        for layer, old, new in zip(job.layers, before.layers, after.layers, strict=True)
+    ]
+    gains.sort(key=lambda gain: -gain.before)
+    ledger = job.ledger
+    return TuningResult(
+        ledger.target, ledger.device, before.seconds, after.seconds, campaign.tried, campaign.failed, tuple(gains)
+    )
