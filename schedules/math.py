@@ -28,8 +28,8 @@ class Math:
         self._name = let
 
     def let(self, value: Expr) -> Expr:
-        # TVM's analyser fails on a named vector of bools.
-        return value if str(value.ty.dtype).startswith("bool") else self._name(keep(value))
+        # TVM's analyser fails on named bools and integers. They never make long chains.
+        return self._name(keep(value)) if str(value.ty.dtype).startswith("float") else value
 
     def literal(self, literal: Literal) -> Expr:
         value = tirx.const(literal.value, "float32")

@@ -39,7 +39,7 @@ def is_plain(function: tirx.PrimFunc) -> bool:
             return all(plain(part, depth) for part in statement.seq)
         if isinstance(statement, tirx.For):
             fixed = statement.kind == tirx.ForKind.SERIAL and isinstance(statement.extent, tirx.IntImm)
-            return fixed and plain(statement.body, depth + 1)
+            return fixed and statement.extent.value > 0 and plain(statement.body, depth + 1)
         if not isinstance(statement, s_tir.SBlockRealize):
             return False
         axes = statement.block.iter_vars
@@ -62,7 +62,8 @@ def _loops(schedule: s_tir.Schedule, block: Expr) -> tuple[list[Expr], list[Expr
 def split_into_stages(schedule: s_tir.Schedule) -> list[Stage]:
     """Inlines what can be inlined, and hands each reduction to the nest that reads it element for element."""
     for block in blocks(schedule):
-        if not is_reduction(schedule, block) and schedule.get_consumers(block):
+        # Inlining into several readers doubles the expression at each step of a chain.
+        if not is_reduction(schedule, block) and len(schedule.get_consumers(block)) == 1:
             with suppress(s_tir.ScheduleError):  # an output, for one, must stay
                 schedule.compute_inline(block)
     outputs = [schedule.get(block) for block in schedule.get_output_blocks(schedule.get_sblock("root"))]

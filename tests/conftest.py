@@ -3,17 +3,19 @@ import shutil
 import tempfile
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 # Before tvm is imported, because the OpenCL runtime reads it once. Tests never touch the user's caches.
 _CACHE = tempfile.mkdtemp(prefix="tvm-acl-fusion-tests-")
 os.environ["TVM_ACL_FUSION_CACHE"] = _CACHE
 os.environ["POCL_CACHE_DIR"] = os.path.join(_CACHE, "pocl")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # PoCL would compile each kernel a second time for its work-group size.
 os.environ["POCL_WORK_GROUP_SPECIALIZATION"] = "0"
 
+# No shrinking: each example compiles a model.
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
 )
 settings.load_profile("seeded")
 

@@ -1,5 +1,10 @@
 """Builds small ONNX models, and checks us against ONNX Runtime with its optimisations off."""
 
+import os
+import subprocess
+import sys
+import textwrap
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -100,3 +105,12 @@ def residual_block(seed=0, size=9, declared=None):
     x = net.Relu(net.conv(net.input(1, 3, size, size, declared=declared), 3, 8))
     y = net.Relu(net.Add(net.batch_norm(net.conv(x, 8, 8), 8), x))
     return net.model(net.Gemm(net.Flatten(net.GlobalAveragePool(y)), net.random(8, 5), net.random(5))), net.feeds
+
+
+def run_python(code, cwd=None, **environment):
+    """Runs code in a fresh process that can import these helpers, and returns what it printed."""
+    environment = os.environ | {"PYTHONPATH": os.path.dirname(__file__)} | environment
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

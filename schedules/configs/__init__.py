@@ -1,5 +1,7 @@
 """Pure functions from (target, problem) to a method and a config: a fast default, and the space around it."""
 
+from functools import lru_cache
+
 from schedules.configs import cpu, gpu
 from schedules.kernel import Config, CpuConfig, GpuConfig, Problem
 from schedules.methods import CONV_METHODS, check_method
@@ -16,12 +18,14 @@ def _only_method(problem: Problem) -> str | None:
     return "gemm" if isinstance(problem.op, MatMul) else "direct"
 
 
+@lru_cache(maxsize=1024)  # networks repeat their layers
 def default_method(problem: Problem, target: Target) -> str:
     if method := _only_method(problem):
         return method
     return cpu.method(problem, target) if isinstance(target, CpuTarget) else gpu.method(problem, target)
 
 
+@lru_cache(maxsize=1024)
 def default_config(problem: Problem, method: str, target: Target) -> Config | None:
     """None for the roots that have no tiles to choose."""
     if not isinstance(problem.op, _TILED):

@@ -1,12 +1,11 @@
 """GPU tiles: staged through local memory where that is on the chip, and in registers alone elsewhere."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
 
 from schedules import winograd
+from schedules.configs import staged
 from schedules.definitions.contraction import Contraction, Convolution, contraction_of
 from schedules.gpu.contraction import local_floats
 from schedules.gpu.opencl import VECTOR
@@ -16,6 +15,8 @@ from schedules.methods import check_method
 from schedules.targets import GpuTarget
 from schedules.vocabulary import Declined, DepthwiseConv2d
 
+_BYTES_A_CYCLE = 9  # that one core moves to or from memory
+
 
 def method(problem: Problem, target: GpuTarget) -> str:
     conv = Convolution(problem)
@@ -23,40 +24,51 @@ def method(problem: Problem, target: GpuTarget) -> str:
         return "gemm"
     suits_winograd = not check_method(problem, "winograd") and conv.depth >= 8 and conv.columns > 8
     if target.local_memory:
-        # Its two more launches pay only when there is much to multiply.
-        return (
-            "winograd"
-            if suits_winograd and min(conv.depth, conv.columns) >= 64 and conv.flops > 1e7 * target.cores
-            else "direct"
-        )
+        if not suits_winograd:
+            return "direct"
+        middle = winograd.products(problem, _patch(problem))
+        moved = sum(tensor.nbytes for tensor in (conv.source, *middle.inputs, middle.output, problem.output))
+        transforms = staged.LAUNCH + moved / _BYTES_A_CYCLE / target.cores  # two launches, which overlap in part
+        return "winograd" if _cycles(contraction_of(middle), target) + transforms < _cycles(conv, target) else "direct"
     if suits_winograd:
         return "winograd"
-    return (
-        "direct"
-        if conv.depth < VECTOR or target.architecture in ("midgard", "bifrost") or check_method(problem, "indirect")
-        else "indirect"
-    )
+    has_table = target.architecture not in ("midgard", "bifrost") and not check_method(problem, "indirect")
+    return "indirect" if has_table and conv.depth >= VECTOR else "direct"
+
+
+def _cycles(contraction: Contraction, target: GpuTarget) -> float:
+    return staged.cycles(contraction, staged.ranked(contraction, target)[0], target)
+
+
+def _patch(problem: Problem) -> int:
+    return 4 if min(problem.output.shape[1:3]) > 4 else 2
 
 
 def config(problem: Problem, method: str, target: GpuTarget) -> GpuConfig:
     if isinstance(problem.op, DepthwiseConv2d):
         return _depthwise(problem, target)
-    patch = 0
-    if method == "winograd":
-        patch = 4 if min(problem.output.shape[1:3]) > 4 else 2
-        problem = winograd.products(problem, patch)
-    contraction = contraction_of(problem, method)
-    tiles = _staged(contraction, target) if target.local_memory else _in_registers(contraction, method, target)
+    patch = _patch(problem) if method == "winograd" else 0
+    contraction = contraction_of(winograd.products(problem, patch) if patch else problem, method)
+    tiles = staged.ranked(contraction, target)[0] if target.local_memory else _in_registers(contraction, method, target)
     return replace(tiles, patch=patch)
+
+
+def _widest_depthwise(problem: Problem) -> int:
+    """With a multiplier, neighbouring outputs do not read neighbouring channels."""
+    channels = problem.output.shape[3]
+    return math.gcd(channels, VECTOR) if channels == problem.inputs[0].shape[3] else 1
 
 
 def _depthwise(problem: Problem, target: GpuTarget) -> GpuConfig:
     assert isinstance(problem.op, DepthwiseConv2d)
-    output = problem.output
-    n0 = math.gcd(output.shape[3], VECTOR) if problem.op.groups == output.shape[3] else 1
-    shares_pixels = problem.op.window.stride[1] == 1 and problem.inputs[1].shape[2] > 1
-    plenty = output.size >= 4 * n0 * target.cores * target.work_group
-    return GpuConfig(2 if shares_pixels and plenty else 1, n0)
+    shares_pixels = problem.op.window.stride[1] == 1 and 2 <= problem.inputs[1].shape[2] <= 8
+    if not target.local_memory:
+        return GpuConfig(2 if shares_pixels else 1, _widest_depthwise(problem))
+    if problem.output.size < 32 * target.cores * target.work_group:  # threads matter more than reuse
+        return GpuConfig(2, 1)
+    return GpuConfig(
+        (4 if problem.output.shape[2] % 7 else 7) if shares_pixels else 2, min(_widest_depthwise(problem), 2)
+    )
 
 
 def _in_registers(contraction: Contraction, method: str, target: GpuTarget) -> GpuConfig:
@@ -80,49 +92,6 @@ def _power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-@cache
-def staged_configs(target: GpuTarget) -> list[GpuConfig]:
-    """Every staged config that fits the target."""
-
-    def candidates() -> Iterator[GpuConfig]:
-        tiles = [(1, 4), (2, 4), (4, 4), (8, 4), (4, 8), (8, 8)]
-        for (m0, n0), k0, *threads in itertools.product(
-            tiles, (4, 8, 16), (1, 2, 4, 8, 16, 32), (1, 2, 4, 8, 16), (1, 2, 4, 8, 16, 32)
-        ):
-            yield GpuConfig(m0, n0, k0, (threads[0], threads[1], threads[2]), staged=True)
-
-    return [
-        tiles
-        for tiles in candidates()
-        if min(64, target.work_group) <= math.prod(tiles.threads) <= target.work_group
-        and 4 * local_floats(tiles) <= target.local_memory
-        and _fetches(tiles) <= 12
-    ]
-
-
-def _fetches(tiles: GpuConfig) -> float:
-    """Vectors that each thread holds in flight."""
-    return (tiles.m0 * tiles.threads[0] + tiles.panel) * tiles.depth_step / VECTOR / math.prod(tiles.threads)
-
-
-def staged_cycles(contraction: Contraction, tiles: GpuConfig, target: GpuTarget) -> float:
-    threads, height = math.prod(tiles.threads), tiles.m0 * tiles.threads[0]
-    groups = contraction.groups * ceil_div(contraction.rows, height) * ceil_div(contraction.columns, tiles.panel)
-    steps = ceil_div(contraction.taps * contraction.depth, tiles.depth_step)
-    per_core = ceil_div(groups, target.cores)
-    issue = tiles.k0 * (tiles.m0 * tiles.n0 + 2 * (tiles.m0 + tiles.n0)) + 25 * _fetches(tiles) + 20
-    finish = tiles.m0 * tiles.n0 * 6 + 60
-    traffic = (height + tiles.panel) * tiles.depth_step * 4 / 32
-    return (
-        steps * (max(per_core * threads / 128 * issue, per_core * traffic, issue) + 300)
-        + per_core * threads / 128 * finish
-    )
-
-
-def _staged(contraction: Contraction, target: GpuTarget) -> GpuConfig:
-    return min(staged_configs(target), key=lambda tiles: staged_cycles(contraction, tiles, target))
-
-
 def alternatives(problem: Problem, method: str, target: GpuTarget) -> Iterator[GpuConfig]:
     """The most promising first."""
     if isinstance(problem.op, DepthwiseConv2d):
@@ -132,7 +101,9 @@ def alternatives(problem: Problem, method: str, target: GpuTarget) -> Iterator[G
     for patch in (4, 2) if method == "winograd" else (0,):
         contraction = contraction_of(winograd.products(problem, patch) if patch else problem, method)
         if target.local_memory:
-            choices = sorted(staged_configs(target), key=lambda tiles: staged_cycles(contraction, tiles, target))[:60]
+            best = staged.ranked(contraction, target)[:60]
+            # A cache can serve as well as staging, and needs no barriers.
+            choices = [replace(tiles, staged=is_staged) for tiles in best for is_staged in (True, False)]
         else:
             choices = [
                 GpuConfig(m0, n0, math.gcd(k0, contraction.depth), (down, across, 1))
@@ -146,7 +117,7 @@ def alternatives(problem: Problem, method: str, target: GpuTarget) -> Iterator[G
 
 def check(problem: Problem, method: str, config: GpuConfig, target: GpuTarget) -> Declined | None:
     if isinstance(problem.op, DepthwiseConv2d):
-        lanes = math.gcd(problem.output.shape[3], VECTOR) if problem.op.groups == problem.output.shape[3] else 1
+        lanes = _widest_depthwise(problem)
         return Declined(f"n0 must divide {lanes}") if lanes % config.n0 else None
     contraction = contraction_of(winograd.products(problem, config.patch) if config.patch else problem, method)
     if config.n0 not in (1, 2, 4, 8, 16) or config.m0 * config.n0 > 128 or config.k0 > 32:

@@ -29,6 +29,8 @@ def _vectorize(schedule: s_tir.Schedule, loop: Expr) -> None:
 
 def _accumulate(schedule: s_tir.Schedule, block: Expr, spatial: list[Expr], reduced: list[Expr]) -> None:
     """Makes the longest spatial loop the vector, inside the reducing ones."""
+    if not spatial:  # a reduction to one number
+        return
     lanes = max(reversed(spatial), key=lambda loop: extent(schedule, loop))
     schedule.reorder(*(loop for loop in spatial if loop is not lanes), *reduced, lanes)
     _vectorize(schedule, lanes)

@@ -1,6 +1,7 @@
 """The parts of `run`: arrays from and to files, timing, profiling, and the comparison with the oracle."""
 
 import json
+import os
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -79,6 +80,7 @@ def model_to_check(model: Path, against: Path | None) -> Path:
 
 def open_oracle(model: Path | bytes) -> Any:
     """ONNX Runtime with its own rewrites off."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # checking a model must not report to anyone
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

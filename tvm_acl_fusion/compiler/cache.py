@@ -20,7 +20,7 @@ from tvm_acl_fusion.compiler.targets import Machine
 from tvm_acl_fusion.errors import Error
 from tvm_acl_fusion.frontend.reading import fix_shapes, read_model, signature
 from tvm_acl_fusion.runtime.compiled import CompiledModel
-from tvm_acl_fusion.runtime.files import cache_folder
+from tvm_acl_fusion.runtime.files import cache_folder, trim
 from tvm_acl_fusion.runtime.signature import Signature
 from tvm_acl_fusion.tuning.applying import NO_RECORDS, Winners
 
@@ -87,13 +87,5 @@ class OnnxModel:
         with contextlib.suppress(Error, OSError):  # a cache that cannot be written costs only time
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             compiled.save(path)
-            _trim(path.parent)
+            trim(path.parent, LIMIT_BYTES)
         return compiled
-
-
-def _trim(folder: Path) -> None:
-    total = 0
-    for path, status in sorted(((path, path.stat()) for path in folder.iterdir()), key=lambda item: -item[1].st_mtime):
-        total += status.st_size
-        if total > LIMIT_BYTES:
-            path.unlink(missing_ok=True)

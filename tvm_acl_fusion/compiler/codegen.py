@@ -4,7 +4,6 @@ import platform
 import shutil
 import subprocess
 import tempfile
-import threading
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,14 +13,13 @@ from tvm.relax.backend.cpu_generic import pipeline as stock
 
 from schedules.generate import backend_for, generate
 from schedules.kernel import Kernel
+from tvm_acl_fusion.compiler.lock import one_at_a_time
 from tvm_acl_fusion.compiler.targets import Machine
 from tvm_acl_fusion.compiler.tir_passes import pipeline_name
 from tvm_acl_fusion.errors import TargetError
-from tvm_acl_fusion.runtime.threads import caller
-
-_LLVM = threading.Lock()  # its options are global, so builds take turns
 
 
+@one_at_a_time()
 def lower_the_rest(module: tvm.IRModule, machine: Machine) -> tvm.IRModule:
     """Turns every remaining operator into a function with a default schedule."""
     passes = relax.transform
@@ -50,6 +48,7 @@ def lower_for_the_vm(module: tvm.IRModule, machine: Machine) -> tvm.IRModule:
         return tvm.transform.Sequential([*stock.dataflow_lower_passes(target), *stock.finalize_passes(target)])(module)
 
 
+@one_at_a_time()
 def generate_all(kernels: Iterable[Kernel], machine: Machine) -> tvm.IRModule:
     distinct = {kernel.name: kernel for kernel in kernels}
     return tvm.IRModule({name: generate(kernel, machine.kernels) for name, kernel in distinct.items()})
@@ -73,6 +72,7 @@ def find_linker(machine: Machine) -> str:
     )
 
 
+@one_at_a_time()
 def build_library(module: tvm.IRModule, kernels: Iterable[Kernel], machine: Machine) -> bytes:
     """One shared library with the kernels, the rest of the model and the VM's code. `module` has been lowered."""
     linker = find_linker(machine)
@@ -85,7 +85,7 @@ def build_library(module: tvm.IRModule, kernels: Iterable[Kernel], machine: Mach
     module = lower_for_the_vm(module, machine)
     module.update(generate_all(kernels, machine))
     module.update(placeholder())
-    with caller(), _LLVM, tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         executable = relax.build(
             module, machine.tvm_target, relax_pipeline=None, tir_pipeline=pipeline_name(machine.is_gpu)
         )
@@ -93,9 +93,9 @@ def build_library(module: tvm.IRModule, kernels: Iterable[Kernel], machine: Mach
         return Path(folder, "model.so").read_bytes()
 
 
+@one_at_a_time()
 def build_functions(functions: tvm.IRModule, machine: Machine) -> tvm.runtime.Module:
-    with caller(), _LLVM:
-        return tirx.build(functions, machine.tvm_target, pipeline_name(machine.is_gpu))
+    return tirx.build(functions, machine.tvm_target, pipeline_name(machine.is_gpu))
 
 
 def source_of(kernels: Iterable[Kernel], machine: Machine) -> str:

@@ -13,6 +13,7 @@ from relay_patterns.blocks import Expr, Writer, data_of, dtype_of, op_name, shap
 from schedules.vocabulary import TensorInfo
 from tvm_acl_fusion.compiler import codegen
 from tvm_acl_fusion.compiler.fusion import FusedBlock, emit_block, fuse, map_blocks, with_parameters
+from tvm_acl_fusion.compiler.lock import one_at_a_time
 from tvm_acl_fusion.compiler.report import describe
 from tvm_acl_fusion.compiler.state import State
 from tvm_acl_fusion.compiler.targets import Machine, TargetLike, resolve
@@ -36,6 +37,7 @@ class FusedModel:
     block: FusedBlock
 
 
+@one_at_a_time()
 def fuse_model(
     model: onnx.ModelProto, machine: Machine, shapes: Shapes | None, tuned: Winners = NO_RECORDS
 ) -> FusedModel:

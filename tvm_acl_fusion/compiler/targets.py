@@ -10,6 +10,7 @@ from tvm.target import codegen
 
 from schedules import targets
 from schedules.targets import CpuTarget, GpuTarget
+from tvm_acl_fusion.compiler.lock import one_at_a_time
 from tvm_acl_fusion.errors import TargetError
 from tvm_acl_fusion.rpc.hardware import Hardware
 from tvm_acl_fusion.runtime import host as this_machine
@@ -120,7 +121,7 @@ def gpu_for(device: Device) -> GpuTarget:
     return replace(
         target,
         work_group=min(target.work_group, 1 << (device.work_group.bit_length() - 1)),
-        local_memory=min(target.local_memory, device.local_memory),
+        local_memory=target.local_memory if device.local_memory >= target.local_memory else 0,
         cores=device.compute_units,
     )
 
@@ -131,6 +132,7 @@ def is_gpu(target: TargetLike) -> bool:
     return isinstance(target, str) and (target == "opencl" or targets.gpu_named(target) is not None)
 
 
+@one_at_a_time()
 def resolve(
     target: TargetLike,
     host: TargetLike | None = None,

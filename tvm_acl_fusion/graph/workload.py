@@ -77,7 +77,7 @@ class Workload:
         return tuple(tensor for tensor in self.tensors if tensor.memory is Memory.AUXILIARY)
 
     def stage(self, stage: Stage) -> list[Unit]:
-        return [unit for unit in self.units if unit.stage is stage]
+        return [unit for unit in self.units if unit.stage == stage]
 
     def __str__(self) -> str:
         lines = [f"workload for {self.target}"]

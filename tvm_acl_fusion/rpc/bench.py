@@ -18,7 +18,7 @@ import tvm
 
 from tvm_acl_fusion.measuring import TOLERANCE, random_inputs, relative_error
 from tvm_acl_fusion.runtime import tensors
-from tvm_acl_fusion.runtime.executor import _open_library
+from tvm_acl_fusion.runtime.executor import open_library
 from tvm_acl_fusion.runtime.signature import TensorSpec
 from tvm_acl_fusion.runtime.threads import caller, thread_count
 
@@ -28,7 +28,7 @@ _STAGE_SECONDS = 1.0  # slow layers get fewer rounds
 
 Calls = list[tuple[Callable[..., object], list[tvm.runtime.Tensor]]]
 
-_library = functools.lru_cache(maxsize=64)(_open_library)  # the default and the holder come again and again
+_library = functools.lru_cache(maxsize=64)(open_library)  # the default and the holder come again and again
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Recipe:
     dtype: str
 
 
-def _open_library(code: bytes) -> tvm.runtime.Module:
+def open_library(code: bytes) -> tvm.runtime.Module:
     """From a private copy named for its content: the loader knows libraries by name, and crashes if one changes."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{hashlib.sha256(code).hexdigest()[:32]}.so")
@@ -70,7 +70,7 @@ class Executor:
         found = find_device(device) if self.is_gpu else None
         self.device = tvm.opencl(found.index) if found else tvm.cpu()
         self.device_name = found.name if found else requirements.target
-        self._library = _open_library(code)
+        self._library = open_library(code)
         self._lanes = threading.local()
         weakref.finalize(self, _free_pooled_memory).atexit = False
 

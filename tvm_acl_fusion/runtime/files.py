@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,6 +14,16 @@ from tvm_acl_fusion.errors import InputError
 
 def cache_folder() -> Path:
     return Path(os.environ.get("TVM_ACL_FUSION_CACHE") or platformdirs.user_cache_path("tvm-acl-fusion")).absolute()
+
+
+def trim(folder: Path, limit: int) -> None:
+    """Deletes the oldest files of a cache until it holds at most `limit` bytes."""
+    with suppress(OSError):  # there is no cache yet, or another process is trimming it
+        files = sorted(((path.stat(), path) for path in folder.iterdir()), key=lambda item: -item[0].st_mtime)
+        for status, path in files:
+            limit -= status.st_size
+            if limit < 0:
+                path.unlink()
 
 
 @contextmanager

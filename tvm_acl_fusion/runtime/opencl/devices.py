@@ -1,12 +1,15 @@
 """The OpenCL devices of this machine."""
 
+import functools
 from dataclasses import dataclass
 
 import tvm
 
 from tvm_acl_fusion.errors import TargetError
 from tvm_acl_fusion.runtime import opencl
+from tvm_acl_fusion.runtime.files import cache_folder, trim
 
+_BINARY_CACHE_BYTES = 256 << 20
 NO_DEVICE = (
     "no OpenCL device was found; install your GPU's OpenCL driver (or PoCL: apt install pocl-opencl-icd), "
     "or use the target cpu"
@@ -24,9 +27,15 @@ class Device:
     local_memory: int
 
 
+@functools.cache
+def _trim_binaries() -> None:
+    trim(cache_folder() / "opencl", _BINARY_CACHE_BYTES)
+
+
 def list_devices() -> list[Device]:
     """GPUs come first."""
     opencl.register()
+    _trim_binaries()
     query = tvm.get_global_func("acl.opencl.devices", allow_missing=True)
     if query is None:
         raise TargetError("this build of TVM has an OpenCL runtime of its own; use the apache-tvm wheel from PyPI")

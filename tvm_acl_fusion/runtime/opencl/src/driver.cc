@@ -13,7 +13,8 @@ namespace {
 bool forked = false;
 
 const Driver* OpenDriver() {
-  void* library = dlopen("libOpenCL.so.1", RTLD_NOW | RTLD_LOCAL);
+  // What the process has already comes first: tools such as Oclgrind preload themselves as the driver.
+  void* library = dlopen(dlsym(RTLD_DEFAULT, "clGetPlatformIDs") ? nullptr : "libOpenCL.so.1", RTLD_NOW | RTLD_LOCAL);
   if (!library) library = dlopen("libOpenCL.so", RTLD_NOW | RTLD_LOCAL);  // some boards have only this name
   if (!library) return nullptr;
   static Driver driver;

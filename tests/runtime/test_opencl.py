@@ -1,0 +1,63 @@
+import os
+
+import numpy as np
+import pytest
+import tvm
+from oracle import run_python
+
+from tvm_acl_fusion.runtime.opencl.devices import find_device
+
+RUN = """
+    import tvm_acl_fusion as acl
+    from oracle import check, residual_block
+    try:
+        check(*residual_block(size=20), {target!r})
+        print("right")
+    except acl.TargetError as error:
+        print(error)
+"""
+
+
+def test_devices_by_index_or_name():
+    device = find_device()
+    assert find_device(0) == find_device("0") == find_device(device.name[:6].upper()) == device
+
+
+def test_no_device(tmp_path):
+    assert "no OpenCL device was found; install" in run_python(
+        RUN.format(target="opencl"), OCL_ICD_VENDORS=str(tmp_path)
+    )
+
+
+@pytest.mark.parametrize(
+    ("target", "outcome"), [("opencl", "right"), ("mali-g710", "right"), ("nvidia", "allows it 16; compile for")]
+)
+def test_a_low_work_group_limit(target, outcome):
+    assert outcome in run_python(RUN.format(target=target), POCL_MAX_WORK_GROUP_SIZE="16")
+
+
+def test_binaries_are_cached_and_a_damaged_one_is_built_again(tmp_path):
+    def binaries():
+        assert run_python(RUN.format(target="opencl"), TVM_ACL_FUSION_CACHE=str(tmp_path)) == "right\n"
+        return {path: path.stat().st_ino for path in (tmp_path / "opencl").iterdir()}
+
+    first = binaries()
+    damaged = min(first)
+    os.truncate(damaged, damaged.stat().st_size - 10)
+    second = binaries()
+    assert len(first) > 1 and [path for path in first if first[path] != second[path]] == [damaged]
+
+
+def test_a_build_error_shows_the_compilers_log():
+    x = tvm.te.placeholder((4,))
+    y = tvm.te.compute((4,), lambda i: tvm.tirx.call_extern("float32", "broken syntax", x[i]))
+    schedule = tvm.s_tir.Schedule(tvm.te.create_prim_func([x, y]))
+    schedule.bind(schedule.get_loops(schedule.get_sblock("compute"))[0], "threadIdx.x")
+    function = tvm.tirx.build(schedule.mod, tvm.target.Target("opencl", "llvm"))
+    with pytest.raises(RuntimeError, match=r"(?s)CL_BUILD_PROGRAM_FAILURE.*broken"):
+        function(*(tvm.runtime.tensor(np.zeros(4, np.float32), tvm.opencl()) for _ in range(2)))
+
+
+def test_a_failed_allocation_is_readable():
+    with pytest.raises(RuntimeError, match="larger than the device allows"):
+        tvm.runtime.empty((1 << 42,), "uint8", tvm.opencl())
