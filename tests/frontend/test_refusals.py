@@ -94,7 +94,9 @@ def test_import_time_is_linear_in_depth():
         return time.process_time() - start
 
     shallow, deep = chain(200), chain(2000)
-    assert min(seconds(deep) for _ in range(3)) < 12 * np.median([seconds(shallow) for _ in range(5)])
+    ratio = min(seconds(deep) for _ in range(3)) / np.median([seconds(shallow) for _ in range(5)])
+    print(f"ten times as deep takes {ratio:.1f} times as long")
+    assert ratio < 12
 
 
 def test_damaged_files_end_in_a_result_or_an_error():
