@@ -6,6 +6,7 @@ output patch = Aᵀ [ (G w Gᵀ) ⊙ (Bᵀ d B) ] A,  summed over the input chan
 import math
 from collections.abc import Iterator, Sequence
 
+from numpy.polynomial.polynomial import polyfromroots
 from tvm import tirx
 
 from schedules.backend import Backend, Sink
@@ -18,33 +19,25 @@ from schedules.vocabulary import MatMul, TensorInfo
 
 Matrix = Sequence[Sequence[float]]
 
-# By patch size. They interpolate at 0, ±1 and ∞, and for 4 also at ±2.
-_INPUT: dict[int, Matrix] = {
-    2: [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]],
-    4: [
-        [4, 0, -5, 0, 1, 0],
-        [0, -4, -4, 1, 1, 0],
-        [0, 4, -4, -1, 1, 0],
-        [0, -2, -1, 2, 1, 0],
-        [0, 2, -1, -2, 1, 0],
-        [0, 4, 0, -5, 0, 1],
-    ],
-}
-_WEIGHTS: dict[int, Matrix] = {
-    2: [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
-    4: [
-        [1 / 4, 0, 0],
-        [-1 / 6, -1 / 6, -1 / 6],
-        [-1 / 6, 1 / 6, -1 / 6],
-        [1 / 24, 1 / 12, 1 / 6],
-        [1 / 24, -1 / 12, 1 / 6],
-        [0, 0, 1],
-    ],
-}
-_OUTPUT: dict[int, Matrix] = {
-    2: [[1, 1, 1, 0], [0, 1, -1, -1]],
-    4: [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]],
-}
+# By patch size, the points to interpolate at, beside ∞. These give a third of the error of the usual ±1 and ±2.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.75, -0.75, 1.5, -1.5)}
+
+
+def _input_matrix(patch: int) -> Matrix:
+    """Bᵀ: for each point, the polynomial that vanishes at all the others."""
+    points = _POINTS[patch]
+    return [*([*polyfromroots([q for q in points if q != p]), 0] for p in points), list(polyfromroots(points))]
+
+
+def _weight_matrix(patch: int) -> Matrix:
+    """G: the filter's value at each point, over that polynomial's."""
+    points = _POINTS[patch]
+    return [*([p**power / math.prod(p - q for q in points if q != p) for power in range(3)] for p in points), [0, 0, 1]]
+
+
+def _output_matrix(patch: int) -> Matrix:
+    """Aᵀ: the powers of the points."""
+    return [[*(p**power for p in _POINTS[patch]), power == patch - 1] for power in range(patch)]
 
 
 def patch_grid(problem: Problem, patch: int) -> tuple[int, int, int]:
@@ -62,8 +55,10 @@ def products(problem: Problem, patch: int) -> Problem:
 
 def _combine(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
     # A term with the coefficient 1 goes first, so that each other term is one add or one FMA.
-    terms = sorted(((c, value) for c, value in zip(coefficients, values, strict=True) if c), key=lambda t: t[0] != 1)
-    total = terms[0][1] * float(terms[0][0]) if terms[0][0] != 1 else terms[0][1]
+    terms = sorted(
+        ((float(c), value) for c, value in zip(coefficients, values, strict=True) if c), key=lambda t: t[0] != 1
+    )
+    total = terms[0][1] * terms[0][0] if terms[0][0] != 1 else terms[0][1]
     for c, value in terms[1:]:
         total = total + value if c == 1 else total - value if c == -1 else value * filled(c, lanes_of(value)) + total
     return let(keep(total))
@@ -93,7 +88,7 @@ def transform_weights(kernel: Kernel, backend: Backend, arguments: Sequence[Argu
         exists = padded_depth == depth or k < depth
         offsets = [[pixel_offset(weights.info, 0, r, s) + k * strides[3] for s in range(3)] for r in range(3)]
         elements = [[guarded(exists, weights[n * strides[0] + offset]) for offset in line] for line in offsets]
-        for i, j, value in _transform(_WEIGHTS[patch], elements):
+        for i, j, value in _transform(_weight_matrix(patch), elements):
             backend.store(packed, (i * (patch + 2) + j) * packed.info.strides[0] + row * width + column, value)
 
 
@@ -123,7 +118,7 @@ def transform_input(kernel: Kernel, backend: Backend, arguments: Sequence[Argume
             ]
             for i, y in enumerate(rows)
         ]
-        for i, j, value in _transform(_INPUT[patch], elements):
+        for i, j, value in _transform(_input_matrix(patch), elements):
             backend.store(target, (i * (patch + 2) + j) * point_stride + row * patch_stride + column, value)
 
 
@@ -139,7 +134,7 @@ def transform_output(kernel: Kernel, backend: Backend, arguments: Sequence[Argum
         elements = [
             [backend.load(source, first + (i * len(side) + j) * point_stride, lanes) for j in side] for i in side
         ]
-        for i, j, value in _transform(_OUTPUT[patch], elements):
+        for i, j, value in _transform(_output_matrix(patch), elements):
             y, x = top * patch + i, left * patch + j
             with when(all_of(i <= (height - 1) % patch or y < height, j <= (width - 1) % patch or x < width)):
                 sink.put((batch * height + y) * width + x, column, value, lanes)

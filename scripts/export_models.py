@@ -1,6 +1,6 @@
 """Exports the networks that the benchmark and the model check use, as ONNX files.
 
-    python scripts/export_models.py [--folder models] [--random-weights] [NAME ...]
+    python scripts/export_models.py [--folder models] [--random-weights] [NAME[@8x3x97x131] ...]
 
 Needs the `export` extra. The timm classifiers get their pretrained weights from huggingface.co,
 unless --random-weights is given; the other networks always get seeded random weights.
@@ -143,7 +143,8 @@ def randomise(network: nn.Module, size: int) -> None:
     """Makes every layer matter: fresh networks zero some scales, and their activations fade with depth."""
     for name, parameter in network.named_parameters():
         if parameter.ndim == 1:
-            nn.init.uniform_(parameter, *((-0.2, 0.2) if name.endswith("bias") else (0.3, 0.7)))
+            # Biases around 0 make a deep network chaotic: any two float32 engines then differ by 1e-4.
+            nn.init.uniform_(parameter, *((0.1, 0.5) if name.endswith("bias") else (0.3, 0.7)))
     for module in network.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1.0
@@ -151,7 +152,8 @@ def randomise(network: nn.Module, size: int) -> None:
         network.train()(torch.randn(8, 3, size, size))
 
 
-def export(name: str, path: Path, pretrained: bool, batch: int) -> None:
+def make_network(name: str, pretrained: bool) -> tuple[nn.Module, int]:
+    """The network, ready for inference, and its usual input height and width."""
     torch.manual_seed(0)
     if name in CLASSIFIERS:
         network, size = timm.create_model(CLASSIFIERS[name], pretrained=pretrained), 224
@@ -159,24 +161,29 @@ def export(name: str, path: Path, pretrained: bool, batch: int) -> None:
         network, size, pretrained = OTHERS[name][0](), OTHERS[name][1], False
     if not pretrained:
         randomise(network, size)
-    example = (torch.randn(batch, 3, size, size),)
-    torch.onnx.export(network.eval(), example, path, input_names=["input"], external_data=False, verbose=False)
+    return network.eval(), size
+
+
+def export(request: str, folder: Path, pretrained: bool) -> Path:
+    name, _, sizes = request.partition("@")
+    network, size = make_network(name, pretrained)
+    example = torch.randn([int(part) for part in sizes.split("x")] if sizes else [1, 3, size, size])
+    path = folder / f"{request}.onnx"
+    torch.onnx.export(network, (example,), path, input_names=["input"], external_data=False, verbose=False)
+    return path
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join([*CLASSIFIERS, *OTHERS])}")
     parser.add_argument("--folder", type=Path, default=Path("models"))
-    parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--random-weights", action="store_true")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - {*CLASSIFIERS, *OTHERS}:
+    if unknown := {name.partition("@")[0] for name in arguments.names} - {*CLASSIFIERS, *OTHERS}:
         parser.error(f"unknown networks: {', '.join(sorted(unknown))}")
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.names or [*CLASSIFIERS, *OTHERS]:
-        path = arguments.folder / f"{name}.onnx"
-        export(name, path, not arguments.random_weights, arguments.batch)
-        print(path)
+        print(export(name, arguments.folder, not arguments.random_weights))
 
 
 if __name__ == "__main__":

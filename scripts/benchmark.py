@@ -1,0 +1,197 @@
+"""Times us beside the peers, and prints tables in Markdown.
+
+    python scripts/benchmark.py models/resnet18.onnx models/ocr.onnx@1x3x48x320 [--threads 1 2] [--also unfused]
+    python scripts/benchmark.py models/resnet18.onnx --target opencl --device-name H100 [--also numpy tf32 fp16]
+    python scripts/benchmark.py models/resnet50.onnx --costs
+
+The peers are ONNX Runtime and OpenVINO on the CPU, and cuDNN in strict fp32 on a GPU. Idle threads spin, so each
+engine has a process of its own, and they take turns in rounds. A figure is the median of the rounds' medians.
+"""
+
+import argparse
+import functools
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import engines
+import numpy as np
+from engines import Job, Run
+
+ENGINES: dict[str, Callable[[Job], Run]] = {
+    "ours": engines.ours,
+    "tuned": functools.partial(engines.ours, tuned=True),
+    "unfused": functools.partial(engines.ours, fused=False),
+    "numpy": functools.partial(engines.ours, on_device=False),
+    "ONNX Runtime": engines.onnx_runtime,
+    "OpenVINO": engines.open_vino,
+    "cuDNN fp32": engines.cudnn,
+    "tf32": functools.partial(engines.cudnn, precision="tf32"),
+    "fp16": functools.partial(engines.cudnn, precision="fp16"),
+}
+PEERS = {"cpu": ["ONNX Runtime", "OpenVINO"], "opencl": ["cuDNN fp32"]}
+SETTLE = 0.15  # seconds for the last engine's threads to stop spinning
+
+_loaded: list[Run] = []  # in each worker: its engine
+
+
+def _load(engine: str, job: Job) -> None:
+    _loaded[:] = [ENGINES[engine](job)]
+    _loaded[0]()
+
+
+def _time(seconds: float) -> float:
+    """With no import of ours, so that a peer's process holds only the peer."""
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < 3 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        _loaded[0]()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _worker() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def race(workers: dict[str, ProcessPoolExecutor], job: Job, rounds: int, seconds: float = 0.25) -> dict[str, float]:
+    loads = [worker.submit(_load, engine, job) for engine, worker in workers.items()]
+    for load in loads:
+        load.result()
+    samples: dict[str, list[float]] = {engine: [] for engine in workers}
+    for _ in range(rounds):
+        for engine, worker in workers.items():
+            time.sleep(SETTLE)
+            samples[engine].append(worker.submit(_time, seconds).result())
+    return {engine: statistics.median(times) for engine, times in samples.items()}
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
+
+
+def latencies(jobs: Sequence[Job], names: list[str], rounds: int) -> None:
+    peers, ours = PEERS[jobs[0].target], [name for name in names if name in ("ours", "tuned")]
+    print_row("model", "input", *(f"{name}, ms" for name in names), *(f"speed-up, {name}" for name in ours))
+    print_row(*["---"] * (2 + len(names) + len(ours)))
+    workers, ratios = {name: _worker() for name in names}, []
+    for job in jobs:
+        times = race(workers, job, rounds)
+        ratios.append([min(times[peer] for peer in peers) / times[name] for name in ours])
+        label, shape = job.model.stem.partition("@")[0], "×".join(map(str, job.shape))
+        print_row(label, shape, *(times[name] * 1e3 for name in names), *(f"{ratio:.2f}×" for ratio in ratios[-1]))
+    means = [f"**{statistics.geometric_mean(column):.2f}×**" for column in zip(*ratios, strict=True)]
+    print_row("geometric mean", *[""] * (1 + len(names)), *means)
+    for worker in workers.values():
+        worker.shutdown()
+
+
+def _cost(engine: str, job: Job) -> tuple[float, float]:
+    """Seconds from after the imports to the first result, and the process's peak memory in MB."""
+    for module in ["onnxruntime"] if engine == "ONNX Runtime" else ["tvm_acl_fusion.session"]:
+        __import__(module)
+    if engine == "ours" and job.model.suffix == ".onnx":
+        __import__("tvm_acl_fusion.compiler.cache")
+    start = time.perf_counter()
+    _load(engine, job)
+    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def _compile(job: Job, path: Path) -> float:
+    import tvm_acl_fusion as acl
+
+    compile_model = acl.compile
+    start = time.perf_counter()
+    compile_model(job.model, job.target, {job.input: job.shape}).save(path)
+    return time.perf_counter() - start
+
+
+def _chain(layers: int, path: Path) -> None:
+    """Convs with residuals on a small image. One alone is the one-layer model."""
+    from onnx import TensorProto, helper, numpy_helper, save
+
+    nodes, weights = [], []
+    for i in range(layers):
+        weights.append(numpy_helper.from_array(np.full((16, 16, 3, 3), 1 / (300 + i), np.float32), f"w{i}"))
+        nodes.append(helper.make_node("Conv", [f"x{i}", f"w{i}"], [f"c{i}"], pads=[1] * 4))
+        nodes.append(helper.make_node("Add", [f"c{i}", f"x{i}"], [f"s{i}"]))
+        nodes.append(helper.make_node("Relu", [f"s{i}"], [f"x{i + 1}"]))
+    ends = [[helper.make_tensor_value_info(f"x{i}", TensorProto.FLOAT, (1, 16, 8, 8))] for i in (0, layers)]
+    graph = helper.make_graph(nodes, "chain", ends[0], ends[1], weights)
+    save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), path)
+
+
+def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    with _worker() as worker:
+        return worker.submit(function, *arguments).result()
+
+
+def costs(job: Job, folder: Path) -> None:
+    os.environ["TVM_ACL_FUSION_CACHE"] = str(folder)
+    print_row(f"{job.model.stem}, in a new process", "seconds to the first result", "peak memory, MB")
+    print_row(*["---"] * 3)
+    saved = replace(job, model=folder / "model.so")
+    _apart(_compile, job, saved.model)
+    starts = [
+        ("ours", "from ONNX, empty cache", job),
+        ("ours", "from ONNX, cached", job),
+        ("ours", "compiled file", saved),
+    ]
+    for engine, label, start in starts + [("ONNX Runtime", "ONNX Runtime", job)] * (job.target == "cpu"):
+        seconds, megabytes = _apart(_cost, engine, start)
+        print_row(label, seconds, round(megabytes))
+    chain = replace(job, model=folder / "chain.onnx", input="x0", shape=(1, 16, 8, 8))
+    for layers in (100, 1000):
+        _chain(layers, chain.model)
+        print(f"\nA chain of {layers} convs compiles in {_apart(_compile, chain, saved.model):.2f} s")
+    if job.target == "cpu":
+        _chain(1, chain.model)
+        with _worker() as first, _worker() as second:
+            times = race({"ours": first, "ONNX Runtime": second}, chain, rounds=5)
+        print("\nOne call of one conv:", ", ".join(f"{name} {seconds * 1e6:.1f} µs" for name, seconds in times.items()))
+
+
+def _describe(argument: str) -> tuple[Path, str, tuple[int, ...]]:
+    from tvm_acl_fusion.frontend import read_model, signature
+
+    path, _, sizes = argument.partition(".onnx@")
+    model = Path(path + ".onnx" * bool(sizes))
+    (spec,) = signature(read_model(model)).inputs
+    shape: Any = tuple(map(int, sizes.split("x"))) if sizes else spec.shape
+    return model, spec.name, shape
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="+", metavar="MODEL.onnx[@SHAPE]")
+    parser.add_argument("--target", choices=list(PEERS), default="cpu")
+    parser.add_argument("--device-name", default="NVIDIA", help="text that the GPU's name must have")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1])
+    parser.add_argument("--records", type=Path, help="adds a column for the tuned model")
+    parser.add_argument("--also", nargs="+", default=[], choices=["unfused", "numpy", "tf32", "fp16"])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--costs", action="store_true", help="compiling, starting, memory and one call, for one model")
+    arguments = parser.parse_args()
+    models: list[tuple[Path, str, tuple[int, ...]]] = [_apart(_describe, model) for model in arguments.models]
+    for threads in arguments.threads:
+        jobs = [Job(*model, arguments.target, threads, arguments.records, arguments.device_name) for model in models]
+        print(f"\n{arguments.device_name if arguments.target == 'opencl' else f'{threads} thread(s)'}\n")
+        if arguments.costs:
+            with tempfile.TemporaryDirectory() as folder:
+                costs(jobs[0], Path(folder))
+        else:
+            names = ["ours", *["tuned"] * bool(arguments.records), *PEERS[arguments.target], *arguments.also]
+            latencies(jobs, names, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""The engines that the benchmark times. Each gives a function that runs one inference and returns when it is done."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+Run = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Path
+    input: str
+    shape: tuple[int, ...]
+    target: str = "cpu"
+    threads: int = 1
+    records: Path | None = None
+    device_name: str = ""  # text that the GPU's name must have
+
+    def feeds(self) -> dict[str, np.ndarray]:
+        return {self.input: np.random.default_rng(0).standard_normal(self.shape, np.float32)}
+
+
+def ours(job: Job, tuned: bool = False, fused: bool = True, on_device: bool = True) -> Run:
+    import tvm
+
+    import tvm_acl_fusion as acl
+    from schedules.vocabulary import Declined
+    from tvm_acl_fusion.compiler import fusion
+    from tvm_acl_fusion.graph.rules import admit
+
+    def admit_only_roots(nodes: Any, tensors: Any, node: Any) -> Any:
+        return Declined("fusion is off") if nodes else admit(nodes, tensors, node)
+
+    model: Any = job.model
+    shapes, records = {job.input: job.shape}, job.records if tuned else None
+    if not fused:  # compiled apart, so that it stays out of the cache
+        with mock.patch.object(fusion, "admit", admit_only_roots):
+            model = acl.compile(model, job.target, shapes)
+    session, feeds = acl.InferenceSession(model, job.target, shapes, records=records, threads=job.threads), job.feeds()
+    if job.target == "cpu":
+        return lambda: session.run(None, feeds)
+    device = session.device
+    assert job.device_name in device.device_name, f"the OpenCL device is {device.device_name}"
+    if not on_device:
+        return lambda: session.run(None, feeds)
+    tensors = {job.input: tvm.runtime.tensor(feeds[job.input], device)}
+    out = [tvm.runtime.empty(spec.shape, spec.dtype, device) for spec in session.get_outputs()]
+    return lambda: session.run(None, tensors, out=out)
+
+
+def onnx_runtime(job: Job) -> Run:
+    import onnxruntime
+
+    options, feeds = onnxruntime.SessionOptions(), job.feeds()
+    options.intra_op_num_threads, options.log_severity_level = job.threads, 3
+    session = onnxruntime.InferenceSession(job.model, options, providers=["CPUExecutionProvider"])
+    return lambda: session.run(None, feeds)
+
+
+def open_vino(job: Job) -> Run:
+    import openvino
+
+    core, feeds = openvino.Core(), job.feeds()
+    model = core.read_model(job.model)
+    model.reshape(list(job.shape))
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": job.threads}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda: request.infer(feeds, share_inputs=True)
+
+
+def cudnn(job: Job, precision: str = "fp32") -> Run:
+    """The network of this name in PyTorch: batch norm folded, cuDNN's own search, a CUDA graph, the better layout."""
+    import torch
+    from export_models import make_network
+
+    from tvm_acl_fusion.measuring import latency
+
+    assert job.device_name in torch.cuda.get_device_name(), f"the CUDA device is {torch.cuda.get_device_name()}"
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    dtype = torch.float16 if precision == "fp16" else torch.float32
+
+    def capture(layout: Any) -> Run:
+        network = make_network(job.model.stem.partition("@")[0], pretrained=False)[0]
+        for module in list(network.modules()):
+            _fold_batch_norms(module)
+        network = network.to("cuda", dtype, memory_format=layout)
+        x, graph = torch.randn(job.shape).to("cuda", dtype, memory_format=layout), torch.cuda.CUDAGraph()
+        with torch.no_grad():
+            for context in (contextlib.nullcontext(), contextlib.nullcontext(), torch.cuda.graph(graph)):
+                with context:
+                    y = network(x)
+
+        def run() -> Any:
+            graph.replay()
+            torch.cuda.synchronize()
+            return network, x, y  # the graph reads and writes their memory
+
+        return run
+
+    return min(map(capture, (torch.contiguous_format, torch.channels_last)), key=lambda run: latency(run, 0.2))
+
+
+def _fold_batch_norms(parent: Any) -> None:
+    """In these networks a batch norm is declared right after its conv. timm's includes its activation."""
+    import torch
+
+    for (conv_name, conv), (norm_name, norm) in itertools.pairwise(list(parent.named_children())):
+        if isinstance(conv, torch.nn.Conv2d) and isinstance(norm, torch.nn.BatchNorm2d):
+            setattr(parent, conv_name, torch.nn.utils.fuse_conv_bn_eval(conv, norm))
+            setattr(parent, norm_name, getattr(norm, "act", torch.nn.Identity()))
