@@ -1,9 +1,11 @@
 """The client's end: a link to the service on one device, and the ways to get one."""
 
+import contextlib
 import queue
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -71,22 +73,24 @@ class LocalLink(Link):
 class _Conversation:
     """TVM's client has no time limits and ignores Ctrl-C, so it lives in a thread that can be left behind."""
 
-    def __init__(self, begin: Callable[[], Callable[[Any], Any]]) -> None:
+    def __init__(self, begin: Callable[[], Callable[[bytes], bytes]]) -> None:
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._talk, args=[begin], daemon=True)
         self._thread.start()
 
-    def _talk(self, begin: Callable[[], Callable[[Any], Any]]) -> None:
+    def _talk(self, begin: Callable[[], Callable[[bytes], bytes]]) -> None:
         try:
             exchange = begin()
             self._replies.put(None)
             while (request := self._requests.get()) is not None:
                 self._replies.put(exchange(request))
+            # Freeing a remote function waits for the server with the GIL held, unless the server has hung up.
+            exchange(service.GOODBYE)
         except Exception as error:
             self._replies.put(Lost(reason_of(error)))
 
-    def send(self, request: Any) -> None:
+    def send(self, request: bytes) -> None:
         self._requests.put(request)
 
     def wait(self, limit: float) -> Any:
@@ -135,18 +139,23 @@ class RemoteLink(Link):
         self._conversation.end()
 
 
-def ask_tracker(tracker: Address) -> list[str]:
-    """The key of each of its servers."""
+def ask_tracker(tracker: Address) -> tuple[Counter[str], Counter[str]]:
+    """By key, how many servers it has, and how many of those are free."""
     where = tracker.reach("tracker")
-    conversation = _Conversation(lambda: lambda _: rpc.connect_tracker(*where).summary())
-    try:
-        conversation.wait(REACH_SECONDS)
-        conversation.send("summary")
-        servers = conversation.wait(REACH_SECONDS)["server_info"]
-    except Lost:
-        raise RpcError(f"what listens at {tracker} does not answer as a tracker does") from None
-    conversation.end()
-    return [server["key"].removeprefix("server:") for server in servers]
+    replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def ask() -> None:
+        try:
+            replies.put(rpc.connect_tracker(*where).summary())
+        except (OSError, RuntimeError):
+            replies.put(None)
+
+    threading.Thread(target=ask, daemon=True).start()
+    with contextlib.suppress(queue.Empty):
+        if (summary := replies.get(timeout=REACH_SECONDS)) is not None:
+            servers = Counter(server["key"].removeprefix("server:") for server in summary["server_info"])
+            return servers, Counter({key: entry["free"] for key, entry in summary["queue_info"].items()})
+    raise RpcError(f"what listens at {tracker} does not answer as a tracker does")
 
 
 @dataclass(frozen=True)
@@ -174,11 +183,16 @@ class Site:
         """How many devices there are, free or not."""
         if not self.tracker:
             return 1
-        keys = ask_tracker(self.tracker)
+        keys = ask_tracker(self.tracker)[0]
         if self.key not in keys:
-            known = f"its keys are {', '.join(sorted(set(keys)))}" if keys else "no server has joined it"
+            known = f"its keys are {', '.join(sorted(keys))}" if keys else "no server has joined it"
             raise RpcError(f"the tracker at {self.tracker} has no device with the key {self.key!r}; {known}")
-        return keys.count(self.key)
+        return keys[self.key]
+
+    def check_free(self) -> None:
+        """A request that a tracker cannot meet stays in its queue, ahead of other clients'."""
+        if self.tracker and not ask_tracker(self.tracker)[1][self.key]:
+            raise RpcError(f"the tracker at {self.tracker} has no free device with the key {self.key!r}")
 
     def connect(self) -> Link:
         if self.tracker:

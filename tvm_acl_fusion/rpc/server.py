@@ -5,6 +5,7 @@ each client, and ends when one of those crashes. Only they touch a driver, so ev
 """
 
 import contextlib
+import ctypes
 import ipaddress
 import logging
 import multiprocessing
@@ -27,6 +28,7 @@ from tvm_acl_fusion.rpc.address import Address, check_key
 from tvm_acl_fusion.rpc.link import ask_tracker
 from tvm_acl_fusion.rpc.worker import end_with_the_peer
 
+_PR_SET_PDEATHSIG = 1
 _HANDSHAKE_SECONDS = 2  # a peer that connects and says nothing holds the listener for no longer
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3}  # notices a pulled cable
 
@@ -58,19 +60,24 @@ def _open_port(bind: str, port: int) -> _Port:
         raise RpcError(f"cannot listen on {Address(bind, port)}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _listen(port: _Port, supervisor: socket.socket, key: str, tracker: Address | None, folder: str) -> None:
+def _end_with_the_parent() -> None:
+    """With no thread to watch for it, because the listener forks."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _listen(port: _Port, key: str, tracker: Address | None, folder: str) -> None:
+    _end_with_the_parent()
     os.setsid()  # Ctrl-C is for the supervisor, which then kills this group
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     tempfile.tempdir = folder
     multiprocessing.set_start_method("fork", force=True)
     logging.getLogger("RPCServer").setLevel(logging.WARNING)
-    end_with_the_peer(supervisor.fileno())
 
     def start_session() -> None:
         port.close()
         _limit_reads(port.client, 0)
         end_with_the_peer(port.client.fileno())
-        end_with_the_peer(supervisor.fileno())
+        _end_with_the_parent()
 
     tvm.register_global_func("tvm.rpc.server.start", start_session, override=True)
     tvm.register_global_func(service.FUNCTION, service.answer, override=True)
@@ -98,12 +105,10 @@ def serve(bind: str, port: int, tracker: str | None, key: str, say: Callable[[st
         )
     say(f"Serving on {address}" + f" with the key {key}" * bool(key) + f" for the tracker {registry}" * bool(registry))
     while True:
-        ours, theirs = socket.socketpair()
-        with ours, theirs, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             if not (listener := os.fork()):
                 try:
-                    ours.close()
-                    _listen(listening, theirs, key, registry, folder)
+                    _listen(listening, key, registry, folder)
                 except Exception as error:
                     say(f"Starting afresh after a fault: {reason_of(error)}")
                 finally:

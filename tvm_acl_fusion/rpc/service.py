@@ -1,5 +1,6 @@
 """What a device does for its client. Each connection has a process, and so a service, of its own."""
 
+import os
 import signal
 from typing import Any
 
@@ -15,6 +16,7 @@ from tvm_acl_fusion.runtime.loaded import LoadedModel
 from tvm_acl_fusion.runtime.profile import KernelTime, profile
 
 FUNCTION = "acl.ask"  # the one function that we add to TVM's server
+GOODBYE = b""
 
 Fields = dict[str, Any]
 
@@ -64,6 +66,8 @@ _service = Service()
 
 def answer(data: bytes) -> bytes:
     """Call it only in a process that may die: nothing but its end stops a kernel that hangs."""
+    if data == GOODBYE:
+        os._exit(0)
     try:
         request = messages.unpack(data)
         if request["protocol"] != messages.PROTOCOL:

@@ -1,11 +1,13 @@
 """Which records a compilation takes."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from schedules.configs import check_choice
 from schedules.kernel import Problem
+from schedules.targets import Target
 from tvm_acl_fusion.compiler.fusion import FusedBlock
 from tvm_acl_fusion.compiler.targets import Machine
 from tvm_acl_fusion.errors import RecordsWarning
@@ -14,16 +16,22 @@ from tvm_acl_fusion.tuning import records
 from tvm_acl_fusion.tuning.records import Choice, RecordsPath, key_of
 
 
+def first_legal(choices: Sequence[Choice], problem: Problem, target: Target) -> Choice | None:
+    """A record may be from another release, or edited."""
+    return next((choice for choice in choices if not check_choice(problem, *choice, target)), None)
+
+
 @dataclass(frozen=True)
 class Winners:
-    """One device's best choice by key. Its `repr` holds all that it changes in a compiled model."""
+    """One device's kept choices by key, the fastest first. Its `repr` holds all that it changes in a compiled model."""
 
-    choices: Mapping[str, Choice]
+    choices: Mapping[str, Sequence[Choice]]
+    target: Target | None = None
     device: str | None = None
     other_devices: tuple[str, ...] = ()
 
     def __call__(self, problem: Problem) -> Choice | None:
-        return self.choices.get(key_of([problem])) if self.choices else None
+        return first_legal(self.choices.get(key_of([problem]), ()), problem, self.target) if self.target else None
 
     def summary(self, block: FusedBlock) -> dict[str, Any]:
         tuned = [group for group in block.workload.groups if group.tuned]
@@ -52,6 +60,6 @@ def winners(path: RecordsPath | None, machine: Machine) -> Winners:
                 RecordsWarning,
                 stacklevel=3,
             )
-        return Winners({}, None, names)
+        return Winners({}, other_devices=names)
     histories = records.histories(found, machine.name, chosen, machine.is_gpu)
-    return Winners({key: kept[0] for key in sorted(histories) if (kept := histories[key].kept())}, chosen, names)
+    return Winners({key: histories[key].kept() for key in sorted(histories)}, machine.kernels, chosen, names)

@@ -71,7 +71,7 @@ class Builders:
 def build_evictor(model: Workload, machine: Machine) -> Program:
     """A kernel that reads as much as one run of the model does. It writes little, as weights leave no dirty lines."""
     weights = sum(tensor.size for tensor in model.tensors if tensor.lifetime is Lifetime.PERSISTENT)
-    activations = 3 * max(tensor.size for tensor in model.tensors if tensor.lifetime is None)  # their memory is reused
+    activations = 3 * max((x.size for x in model.tensors if x.lifetime is None), default=0)  # they share memory
     rows, chunk = 16, 1024
     length = chunk * (min(weights + activations, _MOST_EVICTED) // (4 * rows * chunk) + 1)
     memory = te.placeholder((rows, length), "float32")

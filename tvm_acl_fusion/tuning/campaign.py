@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from tvm_acl_fusion.tuning import records
 from tvm_acl_fusion.tuning.layers import Layer
-from tvm_acl_fusion.tuning.pool import Seat
 from tvm_acl_fusion.tuning.records import Choice, Record, RecordsPath, Status
 from tvm_acl_fusion.tuning.search import propose
 from tvm_acl_fusion.tuning.trials import Results, Trials
@@ -51,8 +50,8 @@ class Campaign:
         hardware = self._trials.pool.hardware
         # With two threads to a device, one builds while the other measures, unless both need the same cores.
         shares_cores = hardware.is_this_machine and not (hardware.opencl and hardware.opencl.kind == "GPU")
-        for seat in self._trials.pool.seats * (1 if shares_cores else 2):
-            threading.Thread(target=self._work, args=[seat], daemon=True).start()
+        for _ in range(self._trials.pool.size * (1 if shares_cores else 2)):
+            threading.Thread(target=self._work, daemon=True).start()
         with self._changed:
             try:
                 while not self._error and (self._under_way or self._open_layers()):
@@ -74,18 +73,16 @@ class Campaign:
         is_open = self._has_time(self._batch_seconds) or not (self._has_begun or self._is_over)
         return [layer for layer in self._layers if is_open and not layer.is_done]
 
-    def _work(self, seat: Seat) -> None:
+    def _work(self) -> None:
         try:
             while not self._is_over:
-                with self._trials.pool.using(seat):
-                    pass  # no layer waits on a device that is away
-                self._run_batch(seat)
+                self._run_batch()
         except BaseException as error:
             with self._changed:
                 self._error = self._error or (None if self._is_over else error)
                 self._changed.notify_all()
 
-    def _run_batch(self, seat: Seat) -> None:
+    def _run_batch(self) -> None:
         with self._changed:
             if not (layers := self._open_layers()):
                 self._changed.wait(0.2)
@@ -103,7 +100,7 @@ class Campaign:
             layer.is_visited = self._has_begun = True
             self._under_way += 1
         start = time.monotonic()
-        for results in self._trials.run(seat, layer, holder, challengers, self._has_time):
+        for results in self._trials.run(layer, holder, challengers, self._has_time):
             with self._changed:
                 self._record(layer, holder, ratio, results)
         with self._changed:
@@ -132,5 +129,7 @@ class Campaign:
             elif choice != holder or holder not in layer.history.kept():
                 status = Status.KEPT if outcome.won or choice == holder else Status.TRIED
                 ratio = holder_ratio * outcome.relative
+                if outcome.won and holder == layer.best:
+                    layer.seconds *= outcome.relative
                 entries.append(self._ledger.record(layer, choice, status, ratio, outcome.seconds))
         self._ledger.write(layer, entries)

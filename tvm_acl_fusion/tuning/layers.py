@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from schedules.configs import check_choice, search_space
+from schedules.configs import search_space
 from schedules.definitions.contraction import contraction_of
 from schedules.kernel import Problem
 from tvm_acl_fusion.compiler.fusion import FusedBlock
@@ -15,6 +15,7 @@ from tvm_acl_fusion.graph.lowering import lower, problem_of
 from tvm_acl_fusion.graph.workload import Lifetime, Stage, Workload
 from tvm_acl_fusion.rpc.bench import Operand, Program
 from tvm_acl_fusion.runtime.profile import KernelTime
+from tvm_acl_fusion.tuning.applying import first_legal
 from tvm_acl_fusion.tuning.records import Choice, History, key_of
 
 
@@ -26,7 +27,7 @@ class Layer:
     block: FusedBlock = field(repr=False)  # fused with no records
     history: History = field(repr=False)
     groups: list[int] = field(default_factory=list)
-    seconds: float = 0  # of all its groups, inside the model
+    seconds: float = 0  # of all its groups, inside the model, with its best so far
     taken: set[Choice] = field(default_factory=set)  # being built or measured
     is_visited: bool = False
     is_done: bool = False
@@ -49,10 +50,7 @@ class Layer:
     @property
     def best(self) -> Choice:
         """What a compilation with the records takes."""
-        kept = self.history.kept()
-        return (
-            kept[0] if kept and not check_choice(self.problem, *kept[0], self.block.workload.target) else self.default
-        )
+        return first_legal(self.history.kept(), self.problem, self.block.workload.target) or self.default
 
     @cached_property
     def space(self) -> list[Choice]:

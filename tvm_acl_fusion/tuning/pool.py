@@ -4,74 +4,91 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
-from tvm_acl_fusion.errors import Lost, RpcError, TargetError
+from tvm_acl_fusion.errors import Error, Lost, RpcError, TargetError
 from tvm_acl_fusion.rpc.link import Link, Site
 
 PATIENCE_SECONDS = 30.0  # how long all the devices may be away, as when a board restarts its server
 
 
-@dataclass(eq=False)
-class Seat:
-    """A place for one device. Through a tracker, another device of the pool may take it after a fault."""
-
-    link: Link | None = None
-    has_bench: bool = False
-    turn: threading.Lock = field(default_factory=threading.Lock)
-
-
 class Pool:
+    """Work goes to whichever device is free. A thread connects to those that are missing."""
+
     def __init__(self, site: Site, opencl: bool, device: int | str | None) -> None:
-        self._site, self._wanted, self._is_closed = site, (opencl, device), False
-        self.seats = [Seat() for _ in range(site.count())]
-        self.seats[0].link = link = site.connect()
-        self._last_seen = time.monotonic()
+        self._site, self._wanted, self.size = site, (opencl, device), site.count()
+        first = site.connect()
         try:
-            self.hardware = link.hardware(*self._wanted)
+            self.hardware = first.hardware(*self._wanted)
         except BaseException:
-            link.close()
+            first.close()
             raise
+        self._held, self._free, self._last_lost = [first], [first], 0.0
+        self._changed = threading.Condition()
+        self._error: Error | None = None
+        threading.Thread(target=self._recruit, daemon=True).start()
+
+    def check_open(self) -> None:
+        """Closing cuts the links, which is no candidate's fault."""
+        if self._error:
+            raise self._error
 
     @contextmanager
-    def using(self, seat: Seat) -> Iterator[Link]:
-        """After a fault the seat gets a new process, because a driver that has failed once may go on failing."""
-        with seat.turn:
-            link = seat.link = seat.link or self._connect()
-            try:
-                yield link
-            except (Lost, TargetError):
-                seat.link, seat.has_bench = None, False
-                link.close()
-                raise
-            finally:
-                self._last_seen = time.monotonic()
-
-    def any_seat(self) -> Seat:
-        return next((seat for seat in self.seats if seat.link), self.seats[0])
-
-    def _connect(self) -> Link:
-        while not self._is_closed:
-            try:
-                link = self._site.connect()
-                hardware = link.hardware(*self._wanted)
-            except RpcError as error:
-                if not self.any_seat().link and time.monotonic() - self._last_seen > PATIENCE_SECONDS:
-                    raise RpcError(f"{error}. The finished records are saved; run this again to resume") from None
-                time.sleep(0.2)
-                continue
-            if hardware.name == self.hardware.name and not self._is_closed:
-                return link
+    def using(self) -> Iterator[Link]:
+        """After a fault the link is dropped, because a driver that has failed once may go on failing."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._free or self._error)
+            self.check_open()
+            link = self._free.pop(0)
+        try:
+            yield link
+        except (Lost, TargetError):
             link.close()
-            if not self._is_closed:
-                raise RpcError(
-                    f"{link.name} is {hardware.name}, but tuning began on {self.hardware.name}; "
-                    "give each kind of device a key of its own"
-                )
-        raise RpcError("tuning has stopped")
+            with self._changed:
+                self._held.remove(link)
+                self._last_lost = time.monotonic()
+            raise
+        finally:
+            with self._changed:
+                if link in self._held:
+                    self._free.append(link)
+                self._changed.notify_all()
 
-    def close(self) -> None:
-        self._is_closed = True
-        for seat in self.seats:
-            if link := seat.link:
-                link.close()
+    def _recruit(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: len(self._held) < self.size or self._error)
+            if self._error:
+                return
+            try:
+                self._add_one()
+            except Error as error:
+                if not self._held and time.monotonic() - self._last_lost > PATIENCE_SECONDS:
+                    self.close(RpcError(f"{error}. The finished records are saved; run this again to resume"))
+                time.sleep(0.2)
+
+    def _add_one(self) -> None:
+        self._site.check_free()
+        link = self._site.connect()
+        try:
+            if (name := link.hardware(*self._wanted).name) != self.hardware.name:
+                cure = "give each kind of device a key of its own"
+                self.close(RpcError(f"{link.name} is {name}, but tuning began on {self.hardware.name}; {cure}"))
+            with self._changed:
+                if not self._error:
+                    self._held.append(link)
+                    self._free.append(link)
+                    self._changed.notify_all()
+                    return
+        except Error:
+            link.close()
+            raise
+        link.close()
+
+    def close(self, error: Error | None = None) -> None:
+        """From now on `using` raises the error."""
+        with self._changed:
+            self._error = self._error or error or RpcError("tuning has stopped")
+            held = list(self._held)
+            self._changed.notify_all()
+        for link in held:
+            link.close()

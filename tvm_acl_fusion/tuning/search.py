@@ -17,6 +17,7 @@ _BETWEEN_CONFIGS = 0.15
 _NOISE = 0.025
 _LAST_IN_ORDER = 0.15  # how much slower than a method's first config its last is taken to be
 _HOPELESS = 0.6  # anything this far behind the best says no more than that
+_DARING = 2.0  # standard deviations by which a candidate is hoped to beat its forecast
 _REACH = 4.0  # configs this far apart, by `_distances`, say little about each other
 
 
@@ -60,7 +61,7 @@ def propose(
             observe(i, mean[i])
     picks: list[Choice] = []
     while is_open.any() and len(picks) < count:
-        i = int(np.argmin(np.where(is_open, mean - np.sqrt(covariance.diagonal()), np.inf)))
+        i = int(np.argmin(np.where(is_open, mean - _DARING * np.sqrt(covariance.diagonal()), np.inf)))
         picks.append(space[i])
         observe(i, mean[i])  # as if it came out as expected, so that the next pick is not its twin
     return picks

@@ -9,9 +9,10 @@ from typing import Any
 from schedules.vocabulary import Declined
 from tvm_acl_fusion.errors import Lost, TargetError
 from tvm_acl_fusion.rpc.bench import Outcome, Program
+from tvm_acl_fusion.rpc.link import Link
 from tvm_acl_fusion.tuning.building import Builders
 from tvm_acl_fusion.tuning.layers import Layer, program_of
-from tvm_acl_fusion.tuning.pool import Pool, Seat
+from tvm_acl_fusion.tuning.pool import Pool
 from tvm_acl_fusion.tuning.records import Choice
 
 _BATCH_BYTES = 512 << 20  # of a board's memory
@@ -29,6 +30,7 @@ class Trials:
     bench: dict[str, Any]  # the arguments of `Service.open_bench`
     timeout: float
     _programs: dict[tuple[Layer, Choice], Program] = field(default_factory=dict)  # the defaults and the holders
+    _with_a_bench: set[Link] = field(default_factory=set)
 
     def batch_size(self, layer: Layer) -> int:
         # An OpenCL driver builds on the device's cores, and takes longer than we do.
@@ -39,7 +41,7 @@ class Trials:
         return max(1, min(at_once, _BATCH_BYTES // each))
 
     def run(
-        self, seat: Seat, layer: Layer, holder: Choice, challengers: Sequence[Choice], go_on: Callable[[], bool]
+        self, layer: Layer, holder: Choice, challengers: Sequence[Choice], go_on: Callable[[], bool]
     ) -> Iterator[Results]:
         """Yields results as they come. Times come with the holder's. After the holder's fault, nothing more comes."""
         programs: dict[Choice, Program] = {}
@@ -57,7 +59,7 @@ class Trials:
 
         def race(*others: Choice) -> Results:
             entrants = [holder, *others]
-            outcomes = self._race(seat, layer, programs[layer.default], [programs[choice] for choice in entrants])
+            outcomes = self._race(layer, programs[layer.default], [programs[choice] for choice in entrants])
             return dict(zip(entrants, outcomes, strict=False))
 
         def race_twice(suspect: Choice, *others: Choice) -> Results:
@@ -66,7 +68,8 @@ class Trials:
                 try:
                     return race(*others)
                 except (Lost, TargetError) as error:
-                    fault = f"it crashes or hangs: {error}"
+                    self.pool.check_open()
+                    fault = f"it {'crashes or hangs' if isinstance(error, Lost) else 'fails'}: {error}"
             return {suspect: Outcome(fault)}
 
         built_challengers = [choice for choice in challengers if choice in programs]
@@ -74,6 +77,7 @@ class Trials:
             yield race(*built_challengers)
             return
         except (Lost, TargetError) as error:
+            self.pool.check_open()
             log.warning("%s; trying the candidates for %s one by one", error, layer)
         yield (alone := race_twice(holder))
         for choice in built_challengers:
@@ -81,11 +85,11 @@ class Trials:
                 return
             yield race_twice(choice, choice)
 
-    def _race(self, seat: Seat, layer: Layer, reference: Program, programs: list[Program]) -> list[Outcome]:
-        with self.pool.using(seat) as link:
-            if not seat.has_bench:
+    def _race(self, layer: Layer, reference: Program, programs: list[Program]) -> list[Outcome]:
+        with self.pool.using() as link:
+            if link not in self._with_a_bench:
                 link.ask("open_bench", **self.bench)
-                seat.has_bench = True
+                self._with_a_bench.add(link)
             limit = self.timeout + _RUNS_IN_A_RACE * layer.seconds / len(layer.groups)
             entry = {"operands": layer.operands, "outputs": layer.outputs, "reference": reference, "programs": programs}
             return [Outcome(**fields) for fields in link.ask("race", limit, **entry)]

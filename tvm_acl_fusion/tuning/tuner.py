@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tvm_acl_fusion.compiler.model import ModelSource, Progress, Shapes, compile_model, fuse_model
 from tvm_acl_fusion.compiler.targets import Machine, TargetLike, is_gpu, resolve
-from tvm_acl_fusion.errors import InputError, Lost, TargetError
+from tvm_acl_fusion.errors import InputError, Lost, ModelError, TargetError
 from tvm_acl_fusion.frontend import read_model
 from tvm_acl_fusion.measuring import TOLERANCE, relative_error
 from tvm_acl_fusion.precision import check_precision
@@ -100,11 +100,17 @@ def open_job(
         builders = stack.enter_context(closing(Builders(machine, timeout)))
 
         def compile_best() -> CompiledModel:
-            return compile_model(model, machine, shapes, progress, Winners({layer.key: layer.best for layer in layers}))
+            return compile_model(
+                model,
+                machine,
+                shapes,
+                progress,
+                Winners({layer.key: [layer.best] for layer in layers}, machine.kernels),
+            )
 
         def time_them(models: Sequence[CompiledModel]) -> list[Timing]:
             def attempt() -> list[Timing]:
-                with pool.using(pool.any_seat()) as link:
+                with pool.using() as link:
                     return time_models(link, models, layers, device, threads, timing_seconds)
 
             progress("Timing the whole model")
@@ -147,7 +153,7 @@ def _settle(job: Job, first: dict[Layer, Choice], deadline: float) -> tuple[Timi
             return before, before
         try:
             before, after = job.time([job.model, job.compile()])
-        except (Lost, TargetError) as error:
+        except (Lost, ModelError, TargetError) as error:
             why = f"the whole model fails with it: {error}"
             break
         if any(relative_error(after.outputs[name], right) > TOLERANCE for name, right in before.outputs.items()):
