@@ -1,0 +1,191 @@
+"""Measures the tuner, for the figures in docs/tuning.md. All four parts take about 16 minutes on two cores.
+
+    model         tunes the model through a `serve` on loopback
+    bad           tunes it again, from a default of one vector in a tile and no Winograd (CPU only)
+    exhaustive    tries every candidate of three sampled layers, and races the best against what those two found
+    metaschedule  gives the same three layers to TVM's own tuner (CPU only; needs the extra `metaschedule`)
+
+With no model, it takes the ResNet-50 of `tvm-acl-fusion demo`.
+"""
+
+import argparse
+import json
+import logging
+import multiprocessing
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import onnx
+from tvm import te, topi
+
+import tvm_acl_fusion as acl
+from schedules import configs
+from schedules.kernel import CpuConfig, Problem
+from schedules.targets import CpuTarget
+from schedules.vocabulary import Conv2d
+from tvm_acl_fusion.cli import console
+from tvm_acl_fusion.cli.demo import sample_model
+from tvm_acl_fusion.cli.tuning import print_gains
+from tvm_acl_fusion.compiler.model import fuse_model
+from tvm_acl_fusion.compiler.targets import resolve
+from tvm_acl_fusion.rpc.bench import Outcome
+from tvm_acl_fusion.rpc.link import Site
+from tvm_acl_fusion.runtime.threads import thread_count
+from tvm_acl_fusion.tuning.applying import winners
+from tvm_acl_fusion.tuning.layers import Layer, find_layers
+from tvm_acl_fusion.tuning.records import Choice, histories
+from tvm_acl_fusion.tuning.tuner import Job, open_job
+
+PARTS = ("model", "bad", "exhaustive", "metaschedule")
+
+
+@contextmanager
+def loopback_server() -> Iterator[str]:
+    command = [sys.executable, "-m", "tvm_acl_fusion", "serve", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout
+            yield server.stdout.readline().split()[2]
+        finally:
+            server.terminate()
+
+
+def tune_afresh(model: onnx.ModelProto, options: argparse.Namespace, records: Path) -> None:
+    records.unlink(missing_ok=True)
+    with loopback_server() as address, console.progress(log_seconds=30) as step:
+        start = time.monotonic()
+        result = acl.tune(model, options.target, records, options.budget, address, device=options.device, progress=step)
+        seconds = time.monotonic() - start
+    print_gains(result, records)
+    print(f"It took {seconds:.0f} s.", flush=True)
+
+
+@contextmanager
+def bad_default() -> Iterator[None]:
+    def one_vector(problem: Problem, method: str, target: CpuTarget) -> CpuConfig:
+        return CpuConfig(1, target.lanes, patch=2 * (method == "winograd"))
+
+    def forget() -> None:
+        configs.default_method.cache_clear()
+        configs.default_config.cache_clear()
+
+    forget()
+    with mock.patch.multiple(configs.cpu, method=lambda problem, target: "gemm", config=one_vector):
+        yield
+    forget()
+
+
+def sampled(layers: Sequence[Layer]) -> list[Layer]:
+    """By a fixed seed: two convs with a window and one without, as far as the model has them."""
+    convs = [layer for layer in layers if type(layer.problem.op) is Conv2d and layer.problem.op.groups == 1]
+    pointwise = [layer for layer in convs if layer.problem.inputs[1].shape[1:3] == (1, 1)]
+    windowed, generator = [layer for layer in convs if layer not in pointwise], random.Random(0)
+    return generator.sample(windowed, min(2, len(windowed))) + generator.sample(pointwise, min(1, len(pointwise)))
+
+
+def race(job: Job, layer: Layer, holder: Choice, others: Sequence[Choice]) -> dict[Choice, Outcome]:
+    batches = job.trials.run(layer, holder, others, lambda: True)
+    return {choice: outcome for results in batches for choice, outcome in results.items() if not outcome.fault}
+
+
+def duel(job: Job, layer: Layer, holder: Choice, other: Choice, repeats: int) -> tuple[float, float]:
+    """The holder's seconds, and the other's time over the holder's."""
+    races = [race(job, layer, holder, [other] * (other != holder)) for _ in range(repeats)]
+    return statistics.median(r[holder].seconds for r in races), statistics.median(r[other].relative for r in races)
+
+
+def search_exhaustively(model: onnx.ModelProto, options: argparse.Namespace, files: dict[str, Path]) -> None:
+    files = {name: path for name, path in files.items() if path.exists()}
+    rows = []
+    with open_job(model, options.target, options.folder / "none.jsonl", Site(), device=options.device) as job:
+        for layer in sampled(job.layers):
+            space, size = [choice for choice in layer.space if choice != layer.default][: options.limit], 12
+            times = {layer.default: 1.0}
+            for start in range(0, len(space), size):
+                results = race(job, layer, layer.default, space[start : start + size])
+                times |= {choice: outcome.relative for choice, outcome in results.items()}
+            finalists = sorted(times, key=times.__getitem__)[:5]
+            best = min(finalists, key=lambda choice: duel(job, layer, finalists[0], choice, 2)[1])
+            found = [winners(path, job.machine)(layer.problem) for path in files.values()]
+            duels = [choice and duel(job, layer, best, choice, 5) for choice in [layer.default, *found]]
+            microseconds = statistics.median(result[0] for result in duels if result) * 1e6
+            gaps = [f"{result[1] - 1:+.1%}" if result else "no record" for result in duels]
+            rows.append([layer, len(times), f"{microseconds:.1f}", *gaps, best])
+    console.print_table(["layer", ">candidates", ">best µs", ">default", *(f">{name}" for name in files), "best"], rows)
+
+
+def run_metaschedule(problem: Problem, folder: str) -> None:
+    from tvm.s_tir import meta_schedule, tensor_intrin  # noqa: F401  (slow, so before its time starts)
+
+    logging.disable(logging.INFO)
+    assert isinstance(problem.op, Conv2d)
+    window, (outputs, *kernel) = problem.op.window, problem.inputs[1].shape
+    image, weights = te.placeholder(problem.inputs[0].shape), te.placeholder((*kernel, outputs))
+    conv = topi.nn.conv2d_nhwc(image, weights, window.stride, window.padding, window.dilation)
+    function = te.create_prim_func([image, weights, conv]).with_attr("layout_free_buffers", [1])
+    cores = thread_count(None)
+    target = {**resolve("cpu").processor.llvm.export(), "num-cores": cores}
+    # Small batches, or its first result would come after the time is up.
+    meta_schedule.tune_tir(function, target, folder, 100_000, num_trials_per_iter=8, num_tuning_cores=cores, seed=0)
+
+
+def compare_with_metaschedule(model: onnx.ModelProto, options: argparse.Namespace) -> None:
+    """By its own clock: warm caches, and no bias or activation."""
+    rows = []
+    for layer in sampled(find_layers(fuse_model(model, resolve("cpu"), None).block, histories([], "", "", False))):
+        with tempfile.TemporaryDirectory() as folder:
+            process = multiprocessing.get_context("spawn").Process(
+                target=run_metaschedule, args=[layer.problem, folder]
+            )
+            process.start()
+            database = Path(folder, "database_tuning_record.json")
+            while process.is_alive() and not database.exists():  # its imports are not counted
+                time.sleep(0.1)
+            process.join(options.layer_budget)
+            if not process.is_alive():
+                sys.exit("MetaSchedule stopped before its time was up")
+            process.kill()
+            times = [statistics.mean(json.loads(line)[1][1]) for line in database.read_text().split("\n")[:-1]]
+        rows.append([layer, f"{options.layer_budget:.0f}", len(times), f"{min(times) * 1e6:.1f}" if times else "none"])
+    console.print_table(["layer", ">seconds", ">trials", ">best µs"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", type=Path)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--target", default="cpu")
+    parser.add_argument("--device", help="text in the OpenCL device's name")
+    parser.add_argument("--budget", type=float, default=300, help="seconds for the model")
+    parser.add_argument("--layer-budget", type=float, default=40, help="MetaSchedule's seconds for each layer")
+    parser.add_argument("--limit", type=int, help="cuts the exhaustive search short, to try this script")
+    parser.add_argument("--folder", type=Path, default=Path("build/tuning"), help="keeps the records between parts")
+    options = parser.parse_args()
+    if options.target != "cpu" and {"bad", "metaschedule"} & set(options.parts):
+        parser.error("the parts bad and metaschedule are for the target cpu")
+    options.folder.mkdir(parents=True, exist_ok=True)
+    model = onnx.load(options.model) if options.model else sample_model()
+    files = {"tuned": options.folder / "tuned.jsonl", "from the bad default": options.folder / "bad.jsonl"}
+    for part in (part for part in PARTS if part in options.parts):
+        print(f"\n== {part}", flush=True)
+        if part == "model":
+            tune_afresh(model, options, files["tuned"])
+        elif part == "bad":
+            with bad_default():
+                tune_afresh(model, options, files["from the bad default"])
+        elif part == "exhaustive":
+            search_exhaustively(model, options, files)
+        else:
+            compare_with_metaschedule(model, options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""Compiles here and runs on an emulated Cortex-A76, whose TVM has no compiler library."""
+
+import subprocess
+import tomllib
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from oracle import Net, assert_close, oracle
+from rpc.servers import Server
+
+import tvm_acl_fusion as acl
+from schedules import targets
+from tvm_acl_fusion.compiler.targets import resolve
+from tvm_acl_fusion.rpc.hardware import Hardware, arm_core
+from tvm_acl_fusion.rpc.link import Site
+from tvm_acl_fusion.rpc.remote import RemoteModel
+from tvm_acl_fusion.runtime.opencl.devices import Device
+from tvm_acl_fusion.tuning import layers
+
+ROOT = Path(__file__).parents[2]
+BOARD = ROOT / "build/board"
+
+
+def mobile_network():
+    net = Net()
+    x = net.Relu(net.conv(net.input(1, 3, 30, 27), 3, 32, strides=[2, 2]))
+    y = net.HardSwish(net.conv(net.conv(x, 32, 32), 32, 32, group=32))
+    y = net.MaxPool(net.Add(net.conv(y, 32, 32, kernel=1), x), kernel_shape=[2, 2], strides=[2, 2])
+    logits = net.Gemm(net.Flatten(net.GlobalAveragePool(y)), net.random(32, 10), net.random(10))
+    return net.model(y, net.Softmax(logits), net.Sin(logits)), net.feeds
+
+
+def test_a_board_runs_and_tunes_through_serve(tmp_path, monkeypatch):
+    if not (BOARD / "python").exists():
+        subprocess.run([ROOT / "scripts/emulate_board"], check=True)
+    assert not [*BOARD.glob("site/**/libtvm_compiler*"), *BOARD.glob("site/onnx*")]
+    model, feeds = mobile_network()
+    with Server(command=[BOARD / "python", "-m", "tvm_acl_fusion"]) as board:
+        with closing(Site.parse(board.address, None, None).connect()) as link:
+            hardware = link.hardware(False, None)
+            assert hardware.architecture == "aarch64"
+            assert {"neon", "dotprod"} <= set(hardware.features)
+            remote = RemoteModel(link, acl.compile(model, "cortex-a76"), None, None)
+            for actual, expected in zip(remote.run(feeds).values(), oracle(model, feeds), strict=True):
+                assert_close(actual, expected)
+            with pytest.raises(acl.TargetError, match="this CPU lacks"):
+                RemoteModel(link, acl.compile(model, "cortex-a710"), None, None)
+
+        whole = layers.search_space
+        monkeypatch.setattr(layers, "search_space", lambda *given: {m: c[:1] for m, c in whole(*given).items()})
+        net = Net()
+        small = net.model(net.Relu(net.conv(net.input(1, 8, 7, 7), 8, 8)))
+        result = acl.tune(small, "cpu", tmp_path / "r.jsonl", 600, board.address)
+    assert (result.tried, result.failed) == (3, 0)
+    compiled = acl.compile(small, result.target, records=tmp_path / "r.jsonl")
+    assert (compiled.requirements.architecture, compiled.plan["records"]["applied"]) == ("aarch64", 1)
+
+
+def test_the_target_and_its_host_are_read_from_the_device():
+    gpu = Device(0, "Mali-G610 r0p0", "ARM Platform", "GPU", 4, 1024, 32768)
+    board = Hardware("aarch64", "cortex-a76", ("neon", "dotprod"), 8, "elsewhere", gpu)
+    mali = resolve("opencl", hardware=board)
+    assert (mali.name, mali.device, mali.kernels.cores) == ("mali-g610", "Mali-G610 r0p0", 4)
+    assert (mali.processor.name, mali.processor.architecture) == ("cortex-a76", "aarch64")
+    cpu = resolve("cpu", hardware=board)
+    assert (cpu.name, cpu.kernels, cpu.processor.features) == ("cortex-a76", targets.NEON, ("dotprod", "neon"))
+    assert resolve("cpu", hardware=replace(board, cpu="a-core-of-next-year")).name == "aarch64"
+    assert resolve("cortex-a55", hardware=board).name == "cortex-a55"
+    server = Hardware("x86_64", "x86-64-v3", resolve("haswell").processor.features, 4, "elsewhere", None)
+    assert resolve("cpu", hardware=server).kernels == targets.AVX2
+
+
+def test_mali_kernels_get_an_arm_host():
+    compiled = acl.compile(mobile_network()[0], "mali-g710", host="cortex-a76")
+    assert compiled.requirements.opencl
+    assert int.from_bytes(compiled.library[18:20], "little") == 183  # ELF's number for aarch64
+
+
+def test_the_biggest_core_names_the_cpu():
+    def cores(*parts, maker="0x41"):
+        entry = "processor\t: 0\nCPU implementer\t: {}\nCPU architecture: 8\nCPU variant\t: 0x2\nCPU part\t: {}\n\n"
+        return "".join(entry.format(maker, part) for part in parts)
+
+    assert arm_core(cores("0xd05", "0xd0b", "0xd05")) == "cortex-a76"
+    assert arm_core(cores("0xd03")) == "cortex-a53"
+    assert arm_core(cores("0xd0b", maker="0x51")) == "aarch64"
+
+
+def test_a_board_installs_the_projects_own_versions():
+    everything = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    on_the_board = [line for line in (ROOT / "requirements-board.txt").read_text().splitlines() if line[0] != "#"]
+    assert on_the_board == [need for need in everything if not need.startswith("onnx")]

@@ -1,0 +1,186 @@
+"""Candidates, servers, connections and tuners that fail."""
+
+import contextlib
+import signal
+import subprocess
+
+import onnx
+import psutil
+import pytest
+from oracle import residual_block
+from rpc.servers import COMMAND, Relay, Server, is_alive, wait_for
+from tuning import faults
+from tuning.jobs import BUDGET, check_tuned, lines, m0_by_status, one_conv, only_m0
+
+import tvm_acl_fusion as acl
+from tvm_acl_fusion.rpc import link
+from tvm_acl_fusion.rpc.link import Link
+from tvm_acl_fusion.tuning import building, pool, records, trials
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Server() as started:
+        yield started
+        assert started.process.poll() is None
+
+
+def notes(path):
+    return {line["choices"][0]["config"]["m0"]: line["note"] for line in lines(path) if line["status"] == "failed"}
+
+
+def quick_limit(monkeypatch, seconds, is_doomed):
+    """Shortens only the races that are bound to hang, so that a slow machine fails no other."""
+    ask = Link.ask
+
+    def ask_briefly(self, name, *limit, **arguments):
+        return ask(self, name, *([seconds] if name == "race" and is_doomed(arguments) else limit), **arguments)
+
+    monkeypatch.setattr(Link, "ask", ask_briefly)
+
+
+def test_bad_candidates_are_logged_and_dropped(server, target, tmp_path, monkeypatch, caplog):
+    bad = {
+        faults.UNBUILDABLE: "does not build: no schedule",
+        faults.CRASHES: "its process died",
+        faults.HANGS: "no answer came",
+        faults.WRONG: "wrong values",
+    }
+    only_m0(monkeypatch, *bad, faults.HONEST)
+    monkeypatch.setattr(building, "build", faults.build_faulty)
+    hanging, program_of = [], trials.program_of
+
+    def note_hanging(workload, library):
+        hanging.extend([library] * (workload.groups[0].config.m0 == faults.HANGS))
+        return program_of(workload, library)
+
+    monkeypatch.setattr(trials, "program_of", note_hanging)
+    quick_limit(monkeypatch, 1.5, lambda race: any(program.library in hanging for program in race["programs"]))
+    (model, feeds), path = one_conv(), tmp_path / "r.jsonl"
+    result = acl.tune(model, target, path, BUDGET, server.address)
+    assert (result.tried, result.failed) == (5, 4)
+    assert notes(path).keys() == bad.keys()
+    for m0, cause in bad.items():
+        assert cause in notes(path)[m0]
+        assert any(f"m0={m0} " in message and cause in message for message in caplog.messages)
+    assert check_tuned(model, feeds, target, path)["groups"][0]["config"]["m0"] in (8, faults.HONEST)
+
+
+def test_the_builder_and_the_local_worker_may_die(tmp_path, monkeypatch):
+    only_m0(monkeypatch, faults.CRASHES_THE_COMPILER, faults.HANGS_THE_COMPILER, faults.CRASHES, faults.HONEST)
+    monkeypatch.setattr(building, "build", faults.build_faulty)
+    call = building.Worker.call
+
+    def call_briefly(self, limit, function, *given):
+        is_doomed = function is faults.build_faulty and given[0][-1].config.m0 == faults.HANGS_THE_COMPILER
+        return call(self, 0.5 if is_doomed else limit, function, *given)
+
+    monkeypatch.setattr(building.Worker, "call", call_briefly)
+    path, before = tmp_path / "r.jsonl", set(psutil.Process().children())
+    assert acl.tune(one_conv()[0], records=path, budget=BUDGET).failed == 3
+    assert notes(path) == {
+        faults.CRASHES_THE_COMPILER: "it does not build: the worker process died",
+        faults.HANGS_THE_COMPILER: "it does not build: no answer came in 0 s",
+        faults.CRASHES: "it crashes or hangs: lost the local worker: the worker process died",
+    }
+    assert set(psutil.Process().children()) <= before
+
+
+def test_a_stored_winner_that_has_gone_wrong_is_dropped(server, tmp_path, monkeypatch):
+    (model, feeds), path = one_conv(), tmp_path / "r.jsonl"
+    only_m0(monkeypatch, faults.HONEST)
+    acl.tune(model, "cpu", path, BUDGET, server.address)
+    default = path.read_text().splitlines()[0]
+    with path.open("a") as file:
+        print(default.replace('"m0": 8', f'"m0": {faults.WRONG}').replace('"ratio": 1.0', '"ratio": 0.001'), file=file)
+    monkeypatch.setattr(building, "build", faults.build_faulty)
+    acl.tune(model, "cpu", path, BUDGET, server.address)
+    assert m0_by_status(path, "failed") == [faults.WRONG]
+    assert check_tuned(model, feeds, "cpu", path)["groups"][0]["config"]["m0"] != faults.WRONG
+
+
+@pytest.fixture
+def after_the_first_batch(monkeypatch):
+    """Takes a function, to call once when there are records and two candidates are left."""
+    only_m0(monkeypatch, 1, 2, 3)
+    monkeypatch.setattr(trials.Trials, "batch_size", lambda self, layer: 1)
+    append, waiting = records.append, []
+
+    def append_and_act(path, entries):
+        append(path, entries)
+        if entries and waiting:
+            waiting.pop()()
+
+    monkeypatch.setattr(records, "append", append_and_act)
+    return waiting.append
+
+
+@pytest.mark.parametrize("silently", [False, True])
+def test_a_cut_connection_costs_nothing(server, after_the_first_batch, silently, tmp_path, monkeypatch):
+    with Relay(server.port) as relay:
+        monkeypatch.setattr(link, "_GRACE_SECONDS", 0.5)
+        quick_limit(monkeypatch, 0.5, lambda race: relay._trigger)
+        after_the_first_batch(lambda: relay.cut_at(b'"race"', silently))
+        result = acl.tune(one_conv()[0], "cpu", tmp_path / "r.jsonl", BUDGET, relay.address)
+    assert (relay.cuts, result.tried, result.failed) == (1, 3, 0)
+
+
+def test_a_server_may_restart(after_the_first_batch, target, tmp_path):
+    with contextlib.ExitStack() as stack:
+        first = stack.enter_context(Server())
+
+        def restart():
+            family = psutil.Process(first.process.pid).children(recursive=True)
+            first.process.kill()
+            wait_for(lambda: not any(map(is_alive, family)))
+            stack.enter_context(Server(port=first.port))
+
+        after_the_first_batch(restart)
+        result = acl.tune(one_conv()[0], target, tmp_path / "r.jsonl", BUDGET, first.address)
+        assert first.process.poll() is not None
+    assert (result.tried, result.failed) == (3, 0)
+
+
+def test_a_server_that_stays_dead_loses_no_record(server, after_the_first_batch, tmp_path, monkeypatch):
+    model, path = one_conv()[0], tmp_path / "r.jsonl"
+    with Server() as dying, monkeypatch.context() as patch:
+        patch.setattr(pool, "PATIENCE_SECONDS", 0.5)
+        after_the_first_batch(lambda: (dying.process.terminate(), dying.process.wait()))
+        with pytest.raises(acl.RpcError, match=r"Connection refused\. The finished records are saved"):
+            acl.tune(model, "cpu", path, BUDGET, dying.address)
+    assert (len(lines(path)), notes(path)) == (2, {})
+    acl.tune(model, "cpu", path, BUDGET, server.address)
+    measured = m0_by_status(path, "kept") + m0_by_status(path, "tried")
+    assert sorted(m0 for m0 in measured if m0 != 8) == [1, 2, 3]
+
+
+def test_two_tuners_on_one_file_end_by_ctrl_c_and_by_kill(server, tmp_path):
+    model, path = residual_block()[0], tmp_path / "r.jsonl"
+    onnx.save(model, tmp_path / "m.onnx")
+    onnx.save(one_conv()[0], tmp_path / "other.onnx")
+    options = ["--records", path, "--budget", "3000"]
+    with contextlib.ExitStack() as stack:
+        remote, local = (
+            stack.enter_context(
+                subprocess.Popen([*COMMAND, "tune", *more, *options], stderr=subprocess.PIPE, text=True)
+            )
+            for more in ([tmp_path / "m.onnx", "--rpc", server.address], [tmp_path / "other.onnx"])
+        )
+        stack.callback(lambda: (remote.kill(), local.kill()))
+        wait_for(lambda: {"float32[16, 3, 3, 8]"} < {line["problems"][0]["inputs"][1] for line in lines(path)})
+        finished = lines(path)
+        family = [child for tuner in (remote, local) for child in psutil.Process(tuner.pid).children()]
+        remote.kill()
+        local.send_signal(signal.SIGINT)
+        said = local.communicate(timeout=120)[1]
+        assert (local.returncode, "Traceback" in said, "run this again to resume" in said) == (130, False, True)
+        wait_for(lambda: not any(map(is_alive, family)))
+    assert lines(path)[: len(finished)] == finished
+    assert not notes(path)
+
+    with path.open("a") as file:
+        file.write('{"version": 1, "status": "kep')
+    known = len(records.read(path))
+    assert acl.tune(model, "cpu", path, 0.01, server.address).tried
+    assert len(records.read(path)) > known
+    assert acl.compile(model, records=path).plan["records"]["applied"]

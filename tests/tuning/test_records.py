@@ -1,0 +1,175 @@
+"""The file of records, and how compiling applies it."""
+
+import json
+import threading
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+import tvm
+from oracle import Net, assert_close, oracle
+from tuning.jobs import check_tuned, one_conv
+from tvm import relax
+from typer.testing import CliRunner
+
+import tvm_acl_fusion as acl
+from schedules.configs import default_config
+from tvm_acl_fusion.cli.commands import app
+from tvm_acl_fusion.compiler import codegen
+from tvm_acl_fusion.compiler.model import fuse_model
+from tvm_acl_fusion.compiler.targets import resolve
+from tvm_acl_fusion.frontend import import_model
+from tvm_acl_fusion.graph.lowering import problem_of
+from tvm_acl_fusion.tuning import records
+from tvm_acl_fusion.tuning.applying import winners
+from tvm_acl_fusion.tuning.records import Choice, Record, Status
+
+
+def record(m0, ratio=0.5, status=Status.KEPT, target="cpu", device=None):
+    """For `one_conv`."""
+    machine = resolve(target)
+    block = fuse_model(one_conv()[0], machine, None).block
+    problem = problem_of(block.workload.groups[0].nodes[0], block.partition.tensors)
+    choice = Choice("indirect", replace(default_config(problem, "indirect", machine.kernels), m0=m0))
+    device = device or machine.device or machine.name
+    return Record(status, machine.name, device, records.key_of([problem]), records.text_of([choice]), ratio)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "r.jsonl"
+
+
+def winning_m0(path, target="cpu"):
+    return [kept[0].config.m0 for kept in winners(path, resolve(target)).choices.values()]
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).output
+
+
+def test_other_models_and_epilogues_share_a_record(path, target):
+    records.append(path, [record(3, target=target)])
+    net = Net(seed=1)
+    x = net.input(1, 8, 9, 9)
+    first, second = net.Sigmoid(net.conv(x, 8, 16, bias=False)), net.conv(x, 8, 16)
+    plan = check_tuned(net.model(net.GlobalAveragePool(first), second), net.feeds, target, path)
+    assert [group["config"]["m0"] for group in plan["groups"] if group["method"] == "indirect"] == [3, 3]
+    assert plan["records"]["applied"] == 1
+
+
+def test_the_fastest_record_that_stands_wins(path):
+    records.append(path, [record(2, 0.8), record(3, 0.5), record(4, 0.6), record(5, 0.1, Status.TRIED)])
+    assert winning_m0(path) == [3]
+    records.append(path, [record(3, 0.9, Status.TRIED)])
+    assert winning_m0(path) == [3]
+    records.append(path, [record(3, None, Status.WITHDRAWN), record(4, None, Status.FAILED)])
+    assert winning_m0(path) == [2]
+
+
+def test_the_cache_follows_the_records(path):
+    model, feeds = one_conv()
+
+    def m0(given):
+        group = acl.InferenceSession(model, "cpu", None, None, given, 1).loaded(feeds).plan["groups"][0]
+        return group["tuned"] and group["config"]["m0"]
+
+    records.append(path, [record(2)])
+    assert (m0(None), m0(path)) == (False, 2)
+    records.append(path, [record(3, 0.4)])
+    assert (m0(path), m0(None)) == (3, False)
+
+
+def test_the_pipeline_applies_records(path, monkeypatch):
+    (model, feeds), generated, generate = one_conv(), [], codegen.generate
+    records.append(path, [record(3)])
+    monkeypatch.setattr(
+        codegen, "generate", lambda kernel, target: generated.append(kernel) or generate(kernel, target)
+    )
+    built = tvm.compile(import_model(model, None)[0], "llvm", relax_pipeline=acl.pipeline("cpu", path))
+    results = relax.VirtualMachine(built, tvm.cpu())["main"](tvm.runtime.tensor(feeds["x"]))
+    assert_close(np.from_dlpack(results[0]), oracle(model, feeds)[0])
+    assert [kernel.config.m0 for kernel in generated if kernel.role == "indirect"] == [3]
+
+
+@pytest.mark.filterwarnings("ignore::tvm_acl_fusion.RecordsWarning")
+def test_commands_say_what_they_applied(path, tmp_path):
+    onnx.save(one_conv()[0], model := tmp_path / "m.onnx")
+    records.append(path, [record(3, target="mali-g710", device="Mali-G710 r0p0")])
+    text = command("compile", model, "-o", tmp_path / "m.so", "--records", path)
+    assert "Applied 0 record(s)" in text
+    assert "made for another device: mali-g710 on Mali-G710 r0p0" in text
+    text = command("compile", model, "-o", tmp_path / "m.so", "--records", path, "--target", "mali-g710")
+    assert "Applied 1 record(s) to 1 of 1 groups, tuned on Mali-G710 r0p0\n" in text
+    records.append(path, [record(3)])
+    assert "Applied 1 record(s)" in command("run", model, "--records", path)
+    assert json.loads(command("explain", model, "--records", path, "--json"))["groups"][0]["tuned"]
+    with pytest.raises(acl.InputError, match="will not write over"):
+        command("compile", model, "-o", path, "--records", path)
+    with pytest.raises(acl.InputError, match="compiled already"):
+        command("run", tmp_path / "m.so", "--records", path)
+    with pytest.raises(acl.InputError, match="needs the ONNX model"):
+        command("tune", tmp_path / "m.so", "--records", path)
+
+
+def test_the_tune_command_prints_the_gains(path, tmp_path):
+    onnx.save(one_conv()[0], model := tmp_path / "m.onnx")
+    text = command("tune", model, "--records", path, "--budget", 0.01)
+    for part in ("Tuning: ", "before µs", "conv2d 1×9×9×8 by 16×3×3×8", "Whole model: ", f"The records are in {path}"):
+        assert part in text
+
+
+def test_records_of_another_gpu_are_not_applied(path):
+    records.append(path, [record(3, target="opencl", device="Another GPU")])
+    with pytest.warns(acl.RecordsWarning, match="made for another device .*Another GPU"):
+        assert winning_m0(path, "opencl") == []
+
+
+@pytest.mark.parametrize("m0", ["0", "4000", "2.5", '"3"', "true", "[3]", '3, "from_next_year": 1'])
+def test_an_impossible_config_is_not_applied(path, m0):
+    path.write_text(record(3).line().replace('"m0": 3', f'"m0": {m0}'))
+    records.append(path, [record(2, 0.9)])
+    block = fuse_model(one_conv()[0], resolve("cpu"), None, winners(path, resolve("cpu"))).block
+    assert block.workload.groups[0].config.m0 == 2
+
+
+def test_a_line_torn_anywhere_does_no_harm(path):
+    first, torn, later = record(2), record(3).line(), record(4)
+    for tail in [*(torn[:end] for end in range(0, len(torn), 7)), "\0" * 99]:
+        path.write_text(f"{first.line()}\n{tail}")
+        assert records.read(path) == [first]
+        records.append(path, [later])
+        assert records.read(path) == [first, later]
+
+
+def test_writers_do_not_mix_their_lines(path):
+    entries = [[replace(record(2), note=f"{n} ☃\n" * 3000)] * 3 for n in range(4)]
+    writers = [threading.Thread(target=lambda e=e: [records.append(path, e) for _ in range(10)]) for e in entries]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
+    assert sorted(entry.note for entry in records.read(path)) == [e[0].note for e in entries for _ in range(30)]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"version": 2}\n', "line 1 of .* has format version 2"),
+        ("\nmy notes\n", "line 2 of .* is not a tuning record"),
+        ('{"version": 1, "status": "kept"}\n', "not a tuning record"),
+        ("[1, 2]\n", "not a tuning record"),
+    ],
+)
+def test_other_files_are_refused_and_left_alone(path, text, cause):
+    path.write_text(text)
+    for use in (acl.compile, acl.tune):
+        with pytest.raises(acl.InputError, match=cause):
+            use(one_conv()[0], records=path)
+    assert path.read_text() == text
+
+
+def test_a_missing_file_is_named(path):
+    with pytest.raises(acl.InputError, match=r"cannot read the records .*r\.jsonl: No such file"):
+        acl.InferenceSession(one_conv()[0], records=path)

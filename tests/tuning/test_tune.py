@@ -1,0 +1,163 @@
+"""Tuning that goes well, and the last check of the whole model."""
+
+import threading
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from oracle import Net, residual_block
+from rpc.servers import Server, tracked
+from tuning import faults
+from tuning.jobs import BUDGET, check_tuned, first_of_each_method, lines, m0_by_status, one_conv, only_m0
+
+import tvm_acl_fusion as acl
+from schedules.kernel import CpuConfig
+from tvm_acl_fusion.compiler import codegen
+from tvm_acl_fusion.rpc.link import Link
+from tvm_acl_fusion.runtime.profile import KernelTime
+from tvm_acl_fusion.tuning import building, trials
+from tvm_acl_fusion.tuning.layers import layer_seconds
+from tvm_acl_fusion.tuning.records import Choice
+from tvm_acl_fusion.tuning.search import propose
+
+
+def test_through_a_server(target, tmp_path, monkeypatch):
+    first_of_each_method(monkeypatch, 1)
+    (model, feeds), path = one_conv(), tmp_path / "r.jsonl"
+    with Server() as server:
+        result = acl.tune(model, target, path, BUDGET, server.address)
+    assert (result.tried, result.failed) == (3, 0)
+    assert 0 < result.after <= result.before
+    assert {line["choices"][0]["method"] for line in lines(path)} == {"direct", "indirect", "gemm", "winograd"}
+    assert check_tuned(model, feeds, target, path)["records"]["applied"] == 1
+
+
+def test_through_a_tracker_on_two_devices_at_once(target, tmp_path, monkeypatch):
+    only_m0(monkeypatch, 1, 2, 4)
+    monkeypatch.setattr(trials.Trials, "batch_size", lambda self, layer: 1)
+    ask, both, racers = Link.ask, threading.Barrier(2, timeout=120), set()
+
+    def ask_together(link, name, *limit, **arguments):
+        if name == "race" and link not in racers:
+            racers.add(link)
+            both.wait()
+        return ask(link, name, *limit, **arguments)
+
+    monkeypatch.setattr(Link, "ask", ask_together)
+    (model, feeds), path = one_conv(), tmp_path / "r.jsonl"
+    with tracked(2) as (tracker, servers):
+        assert acl.tune(model, target, path, BUDGET, tracker=tracker, key="board").tried == 3
+        assert len(racers) == 2
+        check_tuned(model, feeds, target, path)
+
+        def kill_one_for_good(link, name, *limit, **arguments):
+            if name == "race":
+                servers[0].process.kill()
+            return ask(link, name, *limit, **arguments)
+
+        monkeypatch.setattr(Link, "ask", kill_one_for_good)
+        only_m0(monkeypatch, 1, 2, 3, 4, 5)
+        assert acl.tune(model, target, path, BUDGET, tracker=tracker, key="board").failed == 0
+    assert {line["choices"][0]["config"]["m0"] for line in lines(path)} == {1, 2, 3, 4, 5, 8}
+
+
+@pytest.fixture
+def slow_default(monkeypatch):
+    only_m0(monkeypatch, 2, faults.HONEST, 3)
+    monkeypatch.setattr(building, "build", faults.build_slow_but_the_honest)
+    monkeypatch.setattr(codegen, "generate", faults.slowed(lambda m0: m0 != faults.HONEST))
+
+
+def test_it_finds_the_winner_and_resumes(slow_default, tmp_path, monkeypatch):
+    (model, feeds), path = one_conv(), tmp_path / "r.jsonl"
+    result = acl.tune(model, records=path, budget=BUDGET)
+    assert m0_by_status(path, "kept") == [8, faults.HONEST]
+    assert sorted(m0_by_status(path, "tried")) == [2, 3]
+    assert result.after < result.before
+    assert check_tuned(model, feeds, "cpu", path)["groups"][0]["config"]["m0"] == faults.HONEST
+
+    only_m0(monkeypatch, 2, faults.HONEST, 3, 4)
+    known = len(lines(path))
+    assert "m0=1 " in acl.tune(model, records=path, budget=BUDGET).layers[0].choice
+    assert [line["choices"][0]["config"]["m0"] for line in lines(path)[known:]] == [8, 4]
+
+
+@pytest.mark.parametrize(
+    ("in_the_model", "why"),
+    [
+        (faults.slowed(lambda m0: m0 == faults.HONEST), "slower inside the model"),
+        (faults.spoiling_the_honest(faults.wrong), "outputs change"),
+        (faults.spoiling_the_honest(faults.aborting), "the whole model fails"),
+    ],
+)
+def test_a_winner_that_harms_the_model_is_withdrawn(slow_default, in_the_model, why, tmp_path, monkeypatch):
+    monkeypatch.setattr(codegen, "generate", in_the_model)
+    (model, feeds), path = one_conv(), tmp_path / "r.jsonl"
+    result = acl.tune(model, records=path, budget=BUDGET)
+    assert result.after == result.before
+    assert m0_by_status(path, "withdrawn") == [faults.HONEST]
+    assert why in lines(path)[-1]["note"]
+    assert check_tuned(model, feeds, "cpu", path)["groups"][0]["config"]["m0"] == 8
+
+
+def test_trials_follow_the_cost_and_end_with_the_budget(tmp_path, monkeypatch):
+    model, clock, batches = residual_block()[0], SimpleNamespace(now=0), Counter()
+
+    def run(self, layer, holder, challengers, go_on):
+        clock.now += 10
+        batches[layer.seconds] += 1
+        yield {choice: trials.Outcome("", 1, 1) for choice in [holder, *challengers]}
+
+    monkeypatch.setattr(trials.Trials, "run", run)
+    monkeypatch.setattr(trials.Trials, "batch_size", lambda self, layer: 1)
+    for module in ("campaign", "tuner"):
+        monkeypatch.setattr(f"tvm_acl_fusion.tuning.{module}.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr("tvm_acl_fusion.tuning.whole_model.layer_seconds", lambda *given: [1, 5, 0.01])
+    acl.tune(model, records=tmp_path / "r.jsonl", budget=305)
+    assert clock.now == 300
+    assert batches[5] >= 4 * batches[1] > 0 == batches[0.01]
+
+
+def test_a_shared_kernel_is_shared_out():
+    plan = {
+        "groups": [{"kernels": [{"name": name} for name in names]} for names in (["a", "b"], ["b"], ["c", "unrun"])]
+    }
+    times = [KernelTime(name, (), 0, seconds, 0) for name, seconds in [("a", 1), ("b", 4), ("c", 8)]]
+    assert layer_seconds([SimpleNamespace(groups=[0]), SimpleNamespace(groups=[1, 2])], plan, times) == [3, 10]
+
+
+def test_the_search_finds_what_the_order_hides():
+    def ratio(choice):
+        method, config = choice
+        return {"a": 2, "b": 1.5, "c": 1}[method] * (1 + 0.05 * abs(config.m0 - 9) + 0.002 * abs(config.n0 - 48))
+
+    space = [Choice(method, CpuConfig(m0, n0)) for method in "abc" for m0 in range(1, 13) for n0 in (16, 32, 48, 64)]
+    ratios = {space[0]: ratio(space[0])}
+    for _ in range(5):
+        picks = propose(space, ratios, set(), 6)
+        assert len(set(picks) - set(ratios)) == 6
+        ratios |= {choice: ratio(choice) for choice in picks}
+    assert min(ratios.values()) == min(map(ratio, space))
+
+
+def test_a_model_with_nothing_to_tune(tmp_path):
+    net = Net()
+    result = acl.tune(net.model(net.Sin(net.input(4))), records=tmp_path / "r.jsonl", budget=BUDGET)
+    assert (result.layers, result.tried, lines(tmp_path / "r.jsonl")) == ((), 0, [])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"budget": 0}, "budget must be"),
+        ({"budget": float("nan")}, "budget must be"),
+        ({"timeout": "long"}, "timeout must be"),
+        ({"threads": 0}, "threads must be"),
+        ({"records": None}, "path of a file"),
+        ({"records": "/nonexistent/r.jsonl"}, "cannot write the records"),
+        ({"target": "cortex-a76"}, "compiled for aarch64"),
+    ],
+)
+def test_bad_settings(options, cause, tmp_path):
+    with pytest.raises(acl.Error, match=cause):
+        acl.tune(one_conv()[0], **{"records": tmp_path / "r.jsonl"} | options)
