@@ -8,7 +8,7 @@ from tvm import tirx
 
 from schedules.definitions.contraction import Axis, Contraction, broadcast_strides
 from schedules.indexing import Expr, offset_of
-from schedules.kernel import Config, Kernel
+from schedules.kernel import Config
 from schedules.math import Math
 from schedules.tir import Argument
 from schedules.vocabulary import Epilogue
@@ -84,11 +84,14 @@ class Backend(ABC):
 class Sink:
     """Applies the epilogue to a root's results while they are in registers, and stores what it gives."""
 
-    def __init__(self, backend: Backend, kernel: Kernel, arguments: Sequence[Argument]) -> None:
-        self.backend, self.epilogue = backend, kernel.epilogue
-        self.space = self.epilogue.outputs[0].shape
-        first_output = len(arguments) - len(self.epilogue.outputs)
-        self.inputs, self.outputs = arguments[len(kernel.inputs) : first_output], arguments[first_output:]
+    def __init__(self, backend: Backend, epilogue: Epilogue, arguments: Sequence[Argument]) -> None:
+        """`arguments` end with the epilogue's inputs and outputs."""
+        self.backend, self.epilogue, self.space = backend, epilogue, epilogue.outputs[0].shape
+        first_output = len(arguments) - len(epilogue.outputs)
+        self.inputs, self.outputs = (
+            arguments[first_output - len(epilogue.inputs) : first_output],
+            arguments[first_output:],
+        )
 
     def _locate(self, tensor: Argument, row: Expr, column: Expr) -> tuple[Expr, int]:
         *outer, step = broadcast_strides(tensor.info, len(self.space))

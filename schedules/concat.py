@@ -9,7 +9,7 @@ from schedules.tir import Argument
 
 
 def concat(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -> None:
-    sink, output = Sink(backend, kernel, arguments), kernel.problem.output
+    sink, output = Sink(backend, kernel.epilogue, arguments), kernel.problem.output
     widths = [info.shape[-1] for info in kernel.inputs]
     for row, column, lanes, segment in backend.points(output.size // output.shape[-1], widths):
         info = kernel.inputs[segment]

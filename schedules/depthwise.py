@@ -20,7 +20,7 @@ from schedules.tir import Argument, Tile, let, when
 
 def depthwise(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -> None:
     assert kernel.config
-    source, weights, sink = arguments[0], arguments[1], Sink(backend, kernel, arguments)
+    source, weights, sink = arguments[0], arguments[1], Sink(backend, kernel.epilogue, arguments)
     height, width = window_axes(kernel.problem)
     batch, _, _, channels = kernel.problem.output.shape
     multiplier, step = channels // source.info.shape[3], source.info.strides[3]

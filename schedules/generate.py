@@ -8,6 +8,7 @@ from schedules import winograd
 from schedules.backend import Backend, Factors, Sink
 from schedules.concat import concat
 from schedules.cpu import Cpu
+from schedules.cpu import winograd as cpu_winograd
 from schedules.definitions import computes
 from schedules.definitions.contraction import Convolution, contraction_of
 from schedules.depthwise import depthwise
@@ -38,7 +39,7 @@ def _contract(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -
     table = look_up if kernel.role == "indirect" else None
     zeros = arguments[len(kernel.inputs) - 1] if reads_zeros(kernel.problem, kernel.role, kernel.config) else None
     factors = Factors(arguments[0], arguments[1], table, zeros)
-    backend.contract(contraction, kernel.config, factors, Sink(backend, kernel, arguments))
+    backend.contract(contraction, kernel.config, factors, Sink(backend, kernel.epilogue, arguments))
 
 
 # By role, or for the role "root" by the type of the operator.
@@ -63,6 +64,8 @@ _TIR_NESTS: dict[object, Callable[[Kernel, Backend, Sequence[Argument]], None]] 
     "winograd_weights": winograd.transform_weights,
     "winograd_input": winograd.transform_input,
     "winograd_gemm": _contract,
+    "winograd_plain_gemm": cpu_winograd.multiply_by_plain_weights,
+    "winograd_bands": cpu_winograd.in_bands,
     "winograd_output": winograd.transform_output,
     DepthwiseConv2d: depthwise,
     Concat: concat,

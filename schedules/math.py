@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
 
 from schedules.indexing import Expr, filled, lanes_of
@@ -107,6 +109,8 @@ class Math:
 
 
 _ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves the nearest integer in the low bits
+_LOG2_E = 1 / math.log(2)
+_EXP2 = [float(c) for c in Chebyshev.interpolate(np.exp2, 5, (-0.5, 0.5)).convert(kind=Polynomial).coef.real]
 _LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
@@ -132,7 +136,7 @@ class PolynomialMath(Math):
     def _split_exp(self, x: Expr, low: float, high: float) -> tuple[Expr, Expr]:
         """n and q such that exp(x) = 2ⁿ (1 + q), for x clamped to the bounds."""
         x = self.let(self.clamp(x, low, high))
-        shifted = self.let(x * (1 / math.log(2)) + _ROUNDER)
+        shifted = self.let(x * _LOG2_E + _ROUNDER)
         whole = self.let(shifted - _ROUNDER)
         rest = self.let(whole * -_LN2_LOW + (whole * -_LN2_HIGH + x))
         n = self.let(tirx.reinterpret(typed_like(x, "int32"), shifted) - Literal.of(_ROUNDER).bits)
@@ -147,8 +151,12 @@ class PolynomialMath(Math):
         return (q + 1.0) * self._power_of_two(half) * self._power_of_two(n - half)
 
     def sigmoid(self, x: Expr) -> Expr:
-        n, q = self._split_exp(self.let(x * -1.0), -20.0, 89.0)
-        return 1.0 / ((q + 1.0) * self._power_of_two(n) + 1.0)
+        """By far the most common, so it takes a shorter way: 1 / (1 + 2ⁿ 2ʳ), in 13 operations."""
+        x = self.let(self.clamp(x, -89.0, 20.0))
+        shifted = self.let(x * -_LOG2_E + (_ROUNDER + 127))  # its low bits are the exponent field of 2ⁿ
+        rest = self.let(x * -_LOG2_E + self.let((_ROUNDER + 127) - shifted))
+        scale = self.from_bits(tirx.reinterpret(typed_like(x, "int32"), shifted) << 23)
+        return 1.0 / (_polynomial(rest, _EXP2) * scale + 1.0)
 
     def tanh(self, x: Expr) -> Expr:
         n, q = self._split_exp(self.let(x * 2.0), -20.0, 20.0)

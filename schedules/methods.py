@@ -48,7 +48,7 @@ def check_method(problem: Problem, method: str) -> Declined | None:
     scratch = {
         "indirect": conv.rows * conv.taps,
         "gemm": conv.rows * conv.groups * conv.taps * conv.depth,
-        "winograd": 36 * max(math.prod(winograd.patch_grid(problem, 4)), conv.depth) * max(conv.depth, conv.columns),
+        "winograd": 36 * max(math.prod(winograd.patch_grid(problem, 2)), conv.depth) * max(conv.depth, conv.columns),
     }
     if scratch.get(method, 0) > MAX_ELEMENTS // 2:
         return Declined(f"{method} would need an auxiliary tensor of {scratch[method]:,} elements")
@@ -58,8 +58,10 @@ def check_method(problem: Problem, method: str) -> Declined | None:
 def flops(kernel: Kernel) -> int:
     """The multiplications and additions of a conv or matmul kernel, and 0 for the others."""
     is_depthwise = kernel.role == "root" and isinstance(kernel.problem.op, DepthwiseConv2d)
-    if is_depthwise or kernel.role in ("direct", "indirect", "gemm", "winograd_gemm"):
+    if is_depthwise or kernel.role in ("direct", "indirect", "gemm", "winograd_gemm", "winograd_plain_gemm"):
         return contraction_of(kernel.problem).flops
+    if kernel.role == "winograd_bands" and kernel.config:
+        return contraction_of(winograd.products(kernel.problem, kernel.config.patch)).flops
     return 0
 
 
@@ -95,10 +97,19 @@ def plan(problem: Problem, epilogue: Epilogue, method: str, config: Config | Non
         )
     elif method == "winograd":
         assert config
-        middle = winograd.products(problem, config.patch)
-        weights = launch("winograd_weights", [1], _packed(middle, config))
-        patches = launch("winograd_input", [0], middle.inputs[0])
-        launch("winograd_output", [launch("winograd_gemm", [patches, weights], middle.output, middle)])
+        plain = isinstance(config, CpuConfig) and config.plain_weights
+        middle = winograd.products(problem, config.patch, padded=plain)
+        weights = launch(
+            "pack_weights" if plain else "winograd_weights", [1], _packed(problem if plain else middle, config)
+        )
+        if isinstance(config, CpuConfig) and config.band:
+            launch("winograd_bands", [0, weights])
+        else:
+            factors = [launch("winograd_input", [0], middle.inputs[0]), weights]
+            launch(
+                "winograd_output",
+                [launch("winograd_plain_gemm" if plain else "winograd_gemm", factors, middle.output, middle)],
+            )
     elif isinstance(op, Conv2d | ConvTranspose2d | MatMul):
         assert config
         sources, sums = [0, launch("pack_weights", [1], _packed(problem, config))], contraction_of(problem)
@@ -112,7 +123,10 @@ def plan(problem: Problem, epilogue: Epilogue, method: str, config: Config | Non
             sources.append(launch("zeros", [], TensorInfo((sums.depth,), tensors[0].dtype)))
         launch(method, sources)
     elif isinstance(op, Reduce) and (count := tensors[0].size // problem.output.size) > _LONG_REDUCTION:
-        chunks = TensorInfo((math.isqrt(count), *problem.output.shape), problem.output.dtype)
+        # Whole rows where that is about as even, because they need no division and no test.
+        rows = tensors[0].shape[op.axes[0]]
+        parts = rows if max(rows, count // rows) <= 4 * math.isqrt(count) else math.isqrt(count)
+        chunks = TensorInfo((parts, *problem.output.shape), problem.output.dtype)
         launch("root", [launch("partial_reduce", [0], chunks)])
     else:
         launch("root" if op else "elementwise", everything)

@@ -105,6 +105,11 @@ class Argument(Array):
         self.info = info
 
 
+def scratch(name: str, info: TensorInfo) -> Argument:
+    """On a CPU, a tensor from the thread's own pool of memory."""
+    return Argument(name, named(name, T.alloc_buffer((math.prod(info.buffer_shape),), info.dtype)), info)
+
+
 @contextmanager
 def function(tensors: Sequence[TensorInfo], result: list[tirx.PrimFunc]) -> Iterator[list[Argument]]:
     """Opens a function over these tensors, and appends it to `result` when it is complete."""

@@ -15,12 +15,16 @@ from schedules.indexing import Expr, all_of, ceil_div, filled, guarded, lanes_of
 from schedules.keep import keep
 from schedules.kernel import Kernel, Problem
 from schedules.tir import Argument, let, when
-from schedules.vocabulary import MatMul, TensorInfo
+from schedules.vocabulary import ChannelView, MatMul, TensorInfo
 
 Matrix = Sequence[Sequence[float]]
 
-# By patch size, the points to interpolate at, beside ∞. These give a third of the error of the usual ±1 and ±2.
-_POINTS = {2: (0, 1, -1), 4: (0, 0.75, -0.75, 1.5, -1.5)}
+# By patch size, the points to interpolate at, beside ∞. Those for 4 give a third of the error of the usual ±1 and ±2.
+_POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 0.75, -0.75, 1.5, -1.5)}
+
+
+PATCHES = (4, 3, 2)
+_LINE = 16  # float32 values in a cache line
 
 
 def _input_matrix(patch: int) -> Matrix:
@@ -29,7 +33,7 @@ def _input_matrix(patch: int) -> Matrix:
     return [*([*polyfromroots([q for q in points if q != p]), 0] for p in points), list(polyfromroots(points))]
 
 
-def _weight_matrix(patch: int) -> Matrix:
+def weight_matrix(patch: int) -> Matrix:
     """G: the filter's value at each point, over that polynomial's."""
     points = _POINTS[patch]
     return [*([p**power / math.prod(p - q for q in points if q != p) for power in range(3)] for p in points), [0, 0, 1]]
@@ -45,15 +49,27 @@ def patch_grid(problem: Problem, patch: int) -> tuple[int, int, int]:
     return batch, ceil_div(height, patch), ceil_div(width, patch)
 
 
-def products(problem: Problem, patch: int) -> Problem:
-    """The batch of matrix products in the middle. A patch's values lie together, as the transforms want them."""
-    points, patches = (patch + 2) ** 2, math.prod(patch_grid(problem, patch))
+def products(problem: Problem, patch: int, patches: int | None = None, padded: bool = False) -> Problem:
+    """The batch of matrix products in the middle, for all patches or for so many.
+
+    A patch's values lie together, as the transforms want them. `padded` rows hold whole vectors, and do not all
+    fall in one set of a cache.
+    """
+    points, patches = (patch + 2) ** 2, patches or math.prod(patch_grid(problem, patch))
     depth, columns, dtype = problem.inputs[0].shape[3], problem.output.shape[3], problem.output.dtype
-    inputs = TensorInfo((points, patches, depth), dtype, (1, 0, 2)), TensorInfo((points, depth, columns), dtype)
-    return Problem(MatMul(), inputs, TensorInfo((points, patches, columns), dtype, (1, 0, 2)))
+
+    def transformed(width: int) -> TensorInfo:
+        view = ChannelView(0, (ceil_div(width, _LINE) | 1) * _LINE) if padded else None
+        return TensorInfo((points, patches, width), dtype, (1, 0, 2), view)
+
+    return Problem(MatMul(), (transformed(depth), TensorInfo((points, depth, columns), dtype)), transformed(columns))
 
 
-def _combine(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
+def place(transformed: Argument, point: int, patch: Expr) -> Expr:
+    return point * transformed.info.strides[0] + patch * transformed.info.strides[1]
+
+
+def combine(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
     # A term with the coefficient 1 goes first, so that each other term is one add or one FMA.
     terms = sorted(
         ((float(c), value) for c, value in zip(coefficients, values, strict=True) if c), key=lambda t: t[0] != 1
@@ -69,10 +85,10 @@ def _transform(matrix: Matrix, elements: Sequence[Sequence[Expr]]) -> Iterator[t
     halves = []
     for loads in elements:
         row = [let(load) for load in loads]
-        halves.append([_combine(coefficients, row) for coefficients in matrix])
+        halves.append([combine(coefficients, row) for coefficients in matrix])
     for j, column in enumerate(zip(*halves, strict=True)):
         for i, coefficients in enumerate(matrix):
-            yield i, j, _combine(coefficients, column)
+            yield i, j, combine(coefficients, column)
 
 
 def transform_weights(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -> None:
@@ -88,53 +104,54 @@ def transform_weights(kernel: Kernel, backend: Backend, arguments: Sequence[Argu
         exists = padded_depth == depth or k < depth
         offsets = [[pixel_offset(weights.info, 0, r, s) + k * strides[3] for s in range(3)] for r in range(3)]
         elements = [[guarded(exists, weights[n * strides[0] + offset]) for offset in line] for line in offsets]
-        for i, j, value in _transform(_weight_matrix(patch), elements):
+        for i, j, value in _transform(weight_matrix(patch), elements):
             backend.store(packed, (i * (patch + 2) + j) * packed.info.strides[0] + row * width + column, value)
 
 
-def transform_input(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -> None:
+def emit_input(kernel: Kernel, backend: Backend, source: Argument, target: Argument, first: Expr = 0) -> None:
+    """Fills `target` with the patches from `first` on."""
     assert kernel.config
-    (source, target), patch = arguments, kernel.config.patch
-    axes, grid, step = window_axes(kernel.problem), patch_grid(kernel.problem, patch), source.info.strides[3]
-    point_stride, patch_stride, _ = target.info.strides
-    for row, column, lanes, _ in backend.points(math.prod(grid), [source.info.shape[3]]):
-        batch, *cells = unravel(row, grid)
+    patch, image = kernel.config.patch, source.info
+    axes, grid, side = window_axes(kernel.problem), patch_grid(kernel.problem, patch), range(patch + 2)
+    for row, column, lanes, _ in backend.points(target.info.shape[1], [image.shape[3]]):
+        batch, *cells = unravel(first + row, grid)
         corner = [let(cell * patch - axis.padding) for cell, axis in zip(cells, axes, strict=True)]
-        first = let(pixel_offset(source.info, batch, *corner) + column * step, "first")
+        origin = let(pixel_offset(image, batch, *corner) + column * image.strides[3], "origin")
         rows, columns = (
-            [
-                within(start + i, axis.size, i - axis.padding, (count - 1) * patch + i - axis.padding)
-                for i in range(patch + 2)
-            ]
+            [within(start + i, axis.size, i - axis.padding, (count - 1) * patch + i - axis.padding) for i in side]
             for start, axis, count in zip(corner, axes, grid[1:], strict=True)
         )
+        offsets = [[origin + i * image.strides[1] + j * image.strides[2] for j in side] for i in side]
         elements = [
             [
-                guarded(
-                    all_of(y, x),
-                    backend.load(source, first + i * source.info.strides[1] + j * source.info.strides[2], lanes, step),
-                )
-                for j, x in enumerate(columns)
+                guarded(all_of(rows[i], columns[j]), backend.load(source, offsets[i][j], lanes, image.strides[3]))
+                for j in side
             ]
-            for i, y in enumerate(rows)
+            for i in side
         ]
         for i, j, value in _transform(_input_matrix(patch), elements):
-            backend.store(target, (i * (patch + 2) + j) * point_stride + row * patch_stride + column, value)
+            backend.store(target, place(target, i * len(side) + j, row) + column, value)
 
 
-def transform_output(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -> None:
+def emit_output(kernel: Kernel, backend: Backend, source: Argument, sink: Sink, first: Expr = 0) -> None:
+    """`source` holds the patches from `first` on."""
     assert kernel.config
-    source, sink, patch = arguments[0], Sink(backend, kernel, arguments), kernel.config.patch
-    grid, (_, height, width, channels) = patch_grid(kernel.problem, patch), kernel.problem.output.shape
-    point_stride, patch_stride, _ = source.info.strides
-    side = range(patch + 2)
-    for row, column, lanes, _ in backend.points(math.prod(grid), [channels]):
-        batch, top, left = (let(digit) for digit in unravel(row, grid))
-        first = let(row * patch_stride + column, "first")
+    patch, (_, height, width, channels) = kernel.config.patch, kernel.problem.output.shape
+    grid, side = patch_grid(kernel.problem, patch), range(patch + 2)
+    for row, column, lanes, _ in backend.points(source.info.shape[1], [channels]):
+        batch, top, left = (let(digit) for digit in unravel(first + row, grid))
         elements = [
-            [backend.load(source, first + (i * len(side) + j) * point_stride, lanes) for j in side] for i in side
+            [backend.load(source, place(source, i * len(side) + j, row) + column, lanes) for j in side] for i in side
         ]
         for i, j, value in _transform(_output_matrix(patch), elements):
             y, x = top * patch + i, left * patch + j
             with when(all_of(i <= (height - 1) % patch or y < height, j <= (width - 1) % patch or x < width)):
                 sink.put((batch * height + y) * width + x, column, value, lanes)
+
+
+def transform_input(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -> None:
+    emit_input(kernel, backend, *arguments)
+
+
+def transform_output(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -> None:
+    emit_output(kernel, backend, arguments[0], Sink(backend, kernel.epilogue, arguments))

@@ -53,12 +53,14 @@ class InferenceSession:
         self._background: dict[int, ThreadPoolExecutor] = {}
         self._device_choice = device
 
+        given = model if isinstance(model, CompiledModel) else None
+
         def load(compiled: CompiledModel) -> LoadedModel:
             progress("Preparing the weights")
-            return LoadedModel(compiled, device, threads)
+            return LoadedModel(compiled, device, threads, consume=compiled is not given)
 
-        if isinstance(model, CompiledModel) or is_compiled(model):
-            compiled = model if isinstance(model, CompiledModel) else CompiledModel.load(model)
+        if given or is_compiled(model):
+            compiled = given or CompiledModel.load(model)
             check_settings(compiled, target, shapes, host, records)
             self._signature, self._is_gpu = compiled.signature, compiled.requirements.opencl
             self._fixed = load(compiled)

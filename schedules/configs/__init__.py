@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+from schedules import winograd
 from schedules.configs import cpu, gpu
 from schedules.kernel import Config, CpuConfig, GpuConfig, Problem
 from schedules.methods import CONV_METHODS, check_method
@@ -40,10 +41,12 @@ def check_choice(problem: Problem, method: str, config: Config, target: Target) 
     if method != _only_method(problem) and (declined := check_method(problem, method)):
         return declined
     sizes = (config.block,) if isinstance(config, CpuConfig) else (config.k0, *config.threads)
-    if min(config.m0, config.n0, *sizes) < 1 or config.patch not in ((2, 4) if method == "winograd" else (0,)):
-        return Declined("sizes start at 1, and the patch is 2 or 4 for winograd and else 0")
+    if min(config.m0, config.n0, *sizes) < 1 or config.patch not in (
+        winograd.PATCHES if method == "winograd" else (0,)
+    ):
+        return Declined("sizes start at 1, and the patch is 2, 3 or 4 for winograd and else 0")
     if isinstance(config, CpuConfig) and isinstance(target, CpuTarget):
-        return cpu.check(problem, config, target)
+        return cpu.check(config, target)
     if isinstance(config, GpuConfig) and isinstance(target, GpuTarget):
         return gpu.check(problem, method, config, target)
     return Declined("the config is for the other kind of device")

@@ -13,9 +13,10 @@ from schedules.targets import CpuTarget
 from schedules.vocabulary import Declined, DepthwiseConv2d
 
 _CACHE_SHARE = 64 * 1024  # float32 values of one operand that stay in a core's L2 beside the other's
+_L2_BYTES = 1 << 20
 _POINTERS = 8  # rows whose addresses fit in general registers
 _LATENCY = 4  # cycles of an FMA, of which two issue in each cycle
-_COLD_BYTES_A_CYCLE = 10  # from memory or a distant cache, as weights come inside a model
+_COLD_BYTES_A_CYCLE = 6  # from memory or a distant cache, as weights come inside a model
 _WARM_BYTES_A_CYCLE = 16  # for what the previous kernel wrote
 
 
@@ -65,14 +66,28 @@ def _with_weights(cycles: float, weights: int) -> float:
     return max(cycles, waiting) + min(cycles, waiting) / 8
 
 
-def _winograd(problem: Problem, target: CpuTarget) -> tuple[float, CpuConfig]:
+def _winograd(problem: Problem, target: CpuTarget) -> list[tuple[float, CpuConfig]]:
+    """Each patch size in each form, with its cycles, the fastest first."""
     choices = []
-    for patch in (4, 2):
+    for patch in winograd.PATCHES:
         middle = winograd.products(problem, patch)
+        (points, patches, depth), columns = middle.inputs[0].shape, middle.output.shape[2]
+        weights, scratch = middle.inputs[1], middle.inputs[0].nbytes + middle.output.nbytes
         cycles, tiles = _estimates(contraction_of(middle), "gemm", target)[0]
-        transforms = 2 * (middle.inputs[0].nbytes + middle.output.nbytes) / _WARM_BYTES_A_CYCLE
-        choices.append((_with_weights(cycles, middle.inputs[1].size) + transforms, replace(tiles, patch=patch)))
-    return min(choices, key=lambda choice: choice[0])
+        cycles, transforms = _with_weights(cycles, weights.size), scratch / _WARM_BYTES_A_CYCLE
+        spills = scratch > 4 * _L2_BYTES
+        choices.append((cycles + transforms * (3 if spills else 1), replace(tiles, patch=patch)))
+        if weights.nbytes <= 3 * _L2_BYTES // 2 and patches >= 16 * tiles.m0:
+            band = tiles.m0 * max(1, _L2_BYTES // 4 * patches // (scratch * tiles.m0))
+            banded = replace(tiles, patch=patch, band=band, block=band // tiles.m0)
+            choices.append((cycles + transforms * 1.2, banded))
+        if (m0 := min((target.registers - 8) // (patch + 2), patches)) > 1:
+            groups = ceil_div(patches, m0)
+            operations = points * patches + 2 * groups * (patch + 2) * (patch + 3)
+            cycles = _with_weights(operations / 2 * depth * ceil_div(columns, target.lanes) * 1.1, 9 * depth * columns)
+            plain = CpuConfig(ceil_div(patches, groups), target.lanes, patch=patch, plain_weights=True)
+            choices.append((cycles + transforms * (3 if spills else 1), plain))
+    return sorted(choices, key=lambda choice: choice[0])
 
 
 def method(problem: Problem, target: CpuTarget) -> str:
@@ -89,17 +104,17 @@ def method(problem: Problem, target: CpuTarget) -> str:
             del cycles["direct"]
     cycles = {name: _with_weights(value, problem.inputs[1].size) for name, value in cycles.items()}
     if not check_method(problem, "winograd") and conv.source.strides[3] == 1:
-        cycles["winograd"] = _winograd(problem, target)[0]
+        cycles["winograd"] = _winograd(problem, target)[0][0]
     return min(cycles, key=cycles.__getitem__)
 
 
 def config(problem: Problem, method: str, target: CpuTarget) -> CpuConfig:
     if isinstance(problem.op, DepthwiseConv2d):
         width = problem.output.shape[2]
-        most = max(1, min(8, target.registers - problem.inputs[1].shape[2] - 2))
+        most = max(1, min(14, target.registers - problem.inputs[1].shape[2] - 2))
         return CpuConfig(ceil_div(width, ceil_div(width, most)), target.lanes)
     if method == "winograd":
-        return _winograd(problem, target)[1]
+        return _winograd(problem, target)[0][1]
     return _estimates(contraction_of(problem, method), method, target)[0][1]
 
 
@@ -108,21 +123,31 @@ def alternatives(problem: Problem, method: str, target: CpuTarget) -> Iterator[C
     if isinstance(problem.op, DepthwiseConv2d):
         yield from (CpuConfig(m0, target.lanes) for m0 in (8, 7, 14, 4, 12, 6, 16, 5, 10, 3, 2, 1))
         return
-    patches = (4, 2) if method == "winograd" else (0,)
-    contractions = [
-        contraction_of(winograd.products(problem, patch) if patch else problem, method) for patch in patches
-    ]
+    forms = [tiles for _, tiles in _winograd(problem, target)] if method == "winograd" else [CpuConfig(1, 1)]
     ranked = []
-    for patch, contraction in zip(patches, contractions, strict=True):
+    for rank, form in enumerate(forms):
+        ranked += [(rank, form)] * bool(form.patch)
+        if form.plain_weights:
+            continue
+        contraction = contraction_of(winograd.products(problem, form.patch) if form.patch else problem, method)
         for place, (_, tiles) in enumerate(_estimates(contraction, method, target)[:16]):
-            blocks = dict.fromkeys([tiles.block, 1, 4 * tiles.block, ceil_div(tiles.block, 2)])
-            ranked += [(place + 3 * nth, replace(tiles, block=block, patch=patch)) for nth, block in enumerate(blocks)]
+            own = ceil_div(form.band, tiles.m0) or tiles.block
+            for nth, block in enumerate(dict.fromkeys([own, 1, 4 * own, ceil_div(own, 2)])):
+                band = block * tiles.m0 if form.band else 0
+                ranked.append((4 * rank + place + 3 * nth, replace(tiles, block=block, patch=form.patch, band=band)))
     yield from (tiles for _, tiles in sorted(ranked, key=lambda entry: entry[0]))
 
 
-def check(problem: Problem, config: CpuConfig, target: CpuTarget) -> Declined | None:
+def check(config: CpuConfig, target: CpuTarget) -> Declined | None:
     if config.n0 % target.lanes:
         return Declined(f"n0 must be a multiple of the {target.lanes} lanes of a vector")
-    if config.m0 * (config.n0 // target.lanes) > target.registers - 2:
+    if (
+        config.m0 * (config.n0 // target.lanes) * (config.patch + 2 if config.plain_weights else 1)
+        > target.registers - 2
+    ):
         return Declined(f"the tile does not fit {target.registers} registers")
+    if config.band < 0 or bool(config.band) + config.plain_weights > bool(config.patch):
+        return Declined("bands and plain weights are for winograd, and exclude each other")
+    if config.plain_weights and config.n0 != target.lanes:
+        return Declined("with plain weights, n0 is one vector")
     return None

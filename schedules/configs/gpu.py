@@ -98,7 +98,7 @@ def alternatives(problem: Problem, method: str, target: GpuTarget) -> Iterator[G
         yield from (GpuConfig(m0, n0) for n0 in (4, 2, 1) for m0 in (1, 2, 4, 7, 8))
         return
     ranked = []
-    for patch in (4, 2) if method == "winograd" else (0,):
+    for patch in winograd.PATCHES if method == "winograd" else (0,):
         contraction = contraction_of(winograd.products(problem, patch) if patch else problem, method)
         if target.local_memory:
             best = staged.ranked(contraction, target)[:60]

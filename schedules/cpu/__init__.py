@@ -21,8 +21,9 @@ from schedules.vocabulary import Epilogue
 class Cpu(Backend):
     math = PolynomialMath
 
-    def __init__(self, target: CpuTarget) -> None:
-        self.target = target
+    def __init__(self, target: CpuTarget, parallel: bool = True) -> None:
+        """Not `parallel` for nests inside a loop that is."""
+        self.target, self.parallel = target, parallel
 
     def load(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
         if lanes == 1 or stride == 0:
@@ -37,13 +38,13 @@ class Cpu(Backend):
         return evaluate(epilogue, root, inputs, self.math(let), lanes_of(root))
 
     def points(self, rows: int, widths: Sequence[int]) -> Iterator[Point]:
-        with loop(rows, "row", parallel=True) as row:
+        with loop(rows, "row", parallel=self.parallel) as row:
             for segment, width in enumerate(widths):
                 for column, lanes in vectors(width, self.target.lanes):
                     yield Point(row, column, lanes, segment)
 
     def spans(self, rows: int, width: Axis, channels: int, config: Config) -> Iterator[tuple[Point, Span]]:
-        with loop(rows, "row", parallel=True) as row:
+        with loop(rows, "row", parallel=self.parallel) as row:
             for span in row_spans(width, config.m0):
                 for column, lanes in vectors(channels, config.n0):
                     yield Point(row, column, lanes), span
@@ -53,7 +54,7 @@ class Cpu(Backend):
 
     def contract(self, contraction: Contraction, config: Config, factors: Factors, sink: Sink) -> None:
         assert isinstance(config, CpuConfig)
-        nest = Nest(contraction, config, min(self.target.lanes, config.n0), factors, sink)
+        nest = Nest(contraction, config, min(self.target.lanes, config.n0), factors, sink, self.parallel)
         if factors.table is None and isinstance(contraction, Convolution) and not contraction.is_pointwise:
             nest.sweep_rows(contraction)
         else:

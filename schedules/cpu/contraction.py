@@ -29,6 +29,11 @@ define ptr @choose_pointer(i1 %condition, ptr %yes, ptr %no) {
 _CACHE_LINE = 16  # float32 values
 
 
+def prefetch(array: Array, index: Expr) -> None:
+    """Into L2. An index past the end does no harm."""
+    run(tirx.call_llvm_intrin("void", "llvm.prefetch", array.address(index), 0, 2, 1))
+
+
 @dataclass
 class _Work:
     """One tile's share: where it is, and which weights it reads and prefetches."""
@@ -48,6 +53,7 @@ class Nest:
     lanes: int
     factors: Factors
     sink: Sink
+    parallel: bool
 
     def follow_pointers(self) -> None:
         """A tile is any m0 consecutive rows. For each tap, each has a pointer: into the input, or to zeros."""
@@ -93,7 +99,7 @@ class Nest:
         panels, depth = ceil_div(contraction.columns, n0), contraction.taps * contraction.depth
         sizes = (contraction.groups, ceil_div(tiles, block), panels, block)
         self._prefetch_step = ceil_div(n0, block) if block * _CACHE_LINE >= n0 else 0
-        with loop(sizes[0] * sizes[1] * panels * block, "item", parallel=True) as item:
+        with loop(sizes[0] * sizes[1] * panels * block, "item", parallel=self.parallel) as item:
             group, outer, panel, inner = (let(digit) for digit in unravel(item, sizes))
             tile, start = let(outer * block + inner, "tile"), let((group * panels + panel) * (depth * n0), "panel")
             with when(tiles % block == 0 or tile < tiles):
@@ -126,8 +132,7 @@ class Nest:
                 for v in range(tile.vectors)
             ]
             if self._prefetch_step:
-                address = self.factors.weights.address(work.prefetch_start + (first + k) * self._prefetch_step)
-                run(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1))  # a read of data, into L2
+                prefetch(self.factors.weights, work.prefetch_start + (first + k) * self._prefetch_step)
             for m, read in readers.items():
                 tile.accumulate(m, read(k), weights)
 

@@ -28,6 +28,21 @@ def test_arrays_as_users_have_them(session):
         np.testing.assert_array_equal(session.run(None, {"x": x})[0], expected)
 
 
+def test_large_arrays_are_read_where_they_lie_at_any_alignment(target):
+    net = Net()
+    x = net.input(1, 32, 1, 512)
+    model = net.model(net.Relu(x), net.Floor(x), net.conv(x, 32, 32, 1), x)
+    session, shifted = (
+        acl.InferenceSession(model, target),
+        np.empty(32 * 512 + 3, np.float32)[3:].reshape(1, 32, 1, 512),
+    )
+    shifted[...] = net.feeds["x"]
+    results = session.run(None, {"x": shifted[:, :, ::-1]})
+    shifted[...] = 0
+    for actual, expected in zip(results, oracle(model, net.feeds), strict=True):
+        assert_close(actual, expected)
+
+
 def test_results_are_the_callers_own(session):
     (first,) = session.run(None, FEEDS)
     kept = first.copy()

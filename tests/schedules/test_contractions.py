@@ -23,6 +23,14 @@ def test_cpu_tiles(method, width, outputs):
     check_conv("cpu", method, (1, 1 + width % 2 * 4, width, 6), outputs, padding=SAME, config=config)
 
 
+@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize(("patches", "outputs"), [(3, 3), (4, 4), (9, 9)])
+@pytest.mark.parametrize("form", [{"band": 4}, {"plain_weights": True}], ids=str)
+def test_cpu_winograd_forms(form, patches, outputs, size):
+    config = CpuConfig(m0=4 if "plain_weights" in form else 3, n0=4, patch=size, **form)
+    check_conv("llvm", "winograd", (1, size - 1, patches * size, 6), outputs, padding=SAME, config=config)
+
+
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("cpu", ["haswell", "llvm"])
 def test_narrower_vector_units(method, cpu):

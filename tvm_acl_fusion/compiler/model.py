@@ -7,12 +7,12 @@ from typing import Any
 
 import onnx
 import tvm
-from tvm import ir, relax
+from tvm import relax
 
-from relay_patterns.blocks import Expr, Writer, data_of, dtype_of, op_name, shape_of, with_args
-from schedules.vocabulary import TensorInfo
+from relay_patterns.blocks import Expr, Writer, data_of
 from tvm_acl_fusion.compiler import codegen
 from tvm_acl_fusion.compiler.fusion import FusedBlock, emit_block, fuse, map_blocks, with_parameters
+from tvm_acl_fusion.compiler.interface import lift_weights, with_fresh_outputs
 from tvm_acl_fusion.compiler.lock import one_at_a_time
 from tvm_acl_fusion.compiler.report import describe
 from tvm_acl_fusion.compiler.state import State
@@ -64,30 +64,6 @@ def _with_outputs_in_the_block(function: relax.Function) -> relax.Function:
     )
 
 
-def _lift_weights(function: relax.Function, state: State[Expr]) -> relax.Function:
-    """Makes the kernels' constant operands parameters, so that they never pass through LLVM and threads share them."""
-
-    known = len(state.parameters)
-
-    def lift(operand: Expr) -> Expr:
-        shape = shape_of(operand) if isinstance(operand, ir.GenericConst) else None
-        return operand if shape is None else state.plain(operand, TensorInfo(shape, dtype_of(operand)))
-
-    def rewrite(block: relax.DataflowBlock) -> relax.DataflowBlock:
-        writer = Writer()
-        for binding in block.bindings:
-            call = binding.value
-            if op_name(call) in ("call_tir", "call_dps_packed"):
-                operands = ir.Tuple([lift(operand) for operand in call.args[1].fields])
-                writer.emit(with_args(call, [call.args[0], operands, *call.args[2:]]), binding.var)
-            else:
-                writer.keep(binding)
-        return writer.finish()
-
-    lifted = map_blocks(function, rewrite)
-    return with_parameters(lifted, state.parameters[known:])
-
-
 def compile_model(
     model: onnx.ModelProto, machine: Machine, shapes: Shapes | None, progress: Progress, tuned: Winners = NO_RECORDS
 ) -> CompiledModel:
@@ -102,8 +78,8 @@ def compile_model(
     module["main"] = with_parameters(main, state.parameters).with_attr("num_input", len(main.params))
     progress(f"Generating {len({unit.kernel.name for unit in workload.units})} kernels")
     try:
-        module = codegen.lower_the_rest(module, machine)
-        module["main"] = _lift_weights(module["main"], state)
+        module = with_fresh_outputs(codegen.lower_the_rest(module, machine), machine)
+        module["main"] = lift_weights(module["main"], state)
         library = codegen.build_library(module, [unit.kernel for unit in workload.units], machine)
     except (RuntimeError, ValueError, TypeError) as error:
         raise ModelError(f"TVM cannot compile this model for {machine.name}: {reason_of(error)}") from error
@@ -113,7 +89,7 @@ def compile_model(
         tuple(state.recipes),
         plan_of(fused.block, machine, tuned),
         library,
-        tuple(data_of(weights) for weights in state.weights),
+        [data_of(weights) for weights in state.weights],
     )
 
 

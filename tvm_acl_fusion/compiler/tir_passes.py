@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir import pipeline as stock
 
@@ -37,6 +38,16 @@ def _lower_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:
     return tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"]
 
 
+def _assume_no_alignment(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """So that kernels can read the caller's arrays where they lie. On aligned data it costs nothing."""
+
+    def relax(note: tirx.AttrStmt) -> tirx.AttrStmt:
+        is_alignment = note.attr_key == "storage_alignment"
+        return tirx.AttrStmt(note.node, note.attr_key, tirx.const(1, "int32"), note.body) if is_alignment else note
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.AttrStmt, relax)))
+
+
 def _pipeline(is_gpu: bool) -> tuple[Any, Any, Any]:
     @tvm.transform.module_pass(opt_level=0, name="AclLowerBlocks")
     def to_flat_loops(module: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
@@ -61,6 +72,7 @@ def _pipeline(is_gpu: bool) -> tuple[Any, Any, Any]:
         tirx.transform.SplitHostDevice(),
         tirx.transform.MakePackedAPI(),
         tirx.transform.BF16StorageLegalize(),
+        *[tirx.transform.Apply(_assume_no_alignment)] * (not is_gpu),
     ]
     return tvm.transform.Sequential(passes), stock.finalize_host_passes, stock.finalize_device_passes
 
@@ -69,5 +81,9 @@ def _pipeline(is_gpu: bool) -> tuple[Any, Any, Any]:
 def pipeline_name(is_gpu: bool) -> str:
     """TVM takes such a pipeline only by name."""
     name = f"tvm_acl_fusion_{'gpu' if is_gpu else 'cpu'}"
+    for function in ("atan", "log1p", "tan") * is_gpu:  # TVM would call them by their names in C, such as atanf
+        tirx.register_intrin_lowering(
+            f"tirx.{function}", "opencl", f=lambda call, name=function: tirx.call_pure_extern(call.ty, name, *call.args)
+        )
     tirx.register_tir_pipeline(name, functools.partial(_pipeline, is_gpu))
     return name

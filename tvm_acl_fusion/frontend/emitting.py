@@ -1,13 +1,12 @@
 """Turns the recorded `Tensor`s into a Relax module."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
 from tvm_acl_fusion.errors import ModelError
 from tvm_acl_fusion.frontend import dtypes
@@ -16,7 +15,6 @@ from tvm_acl_fusion.frontend.tensor import Tensor
 
 def emit_module(inputs: Sequence[Tensor], steps: Sequence[Tensor], outputs: Sequence[Tensor]) -> tvm.IRModule:
     """A function `main` that computes those `steps` that the outputs need, in the order given."""
-    _teach_opencl_its_functions()
     needed = set(outputs)
     for step in reversed(steps):
         if step in needed:
@@ -37,15 +35,6 @@ def emit_module(inputs: Sequence[Tensor], steps: Sequence[Tensor], outputs: Sequ
             result = builder.emit_output(relax.Tuple(results), "outputs")
         builder.emit_func_output(result)
     return builder.get()
-
-
-@functools.cache
-def _teach_opencl_its_functions() -> None:
-    """TVM would call these by their names in C, such as `atanf`, which OpenCL lacks."""
-    for name in ("atan", "log1p", "tan"):
-        tirx.register_intrin_lowering(
-            f"tirx.{name}", "opencl", f=lambda call, name=name: tirx.call_pure_extern(call.ty, name, *call.args)
-        )
 
 
 class _Emitter:

@@ -1,13 +1,14 @@
 """A compiled model, and its file. docs/formats.md describes the format."""
 
+import contextlib
 import hashlib
+import io
 import json
-import math
 import os
 import struct
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -22,6 +23,7 @@ ELF_MAGIC = b"\x7fELF"
 _MAGIC = b"tvm-acl-fusion\n\0"
 _TRAILER = struct.Struct(f"<Q32sI{len(_MAGIC)}s")  # the manifest's size, SHA-256 of all before, version, magic
 _ALIGNMENT = 64
+_CHUNK = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +35,7 @@ class CompiledModel:
     recipes: tuple[Recipe, ...] = field(repr=False)
     plan: dict[str, Any] = field(repr=False)
     library: bytes = field(repr=False)
-    weights: tuple[np.ndarray, ...] = field(repr=False)
+    weights: list[np.ndarray] = field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file. If that fails, a file that was there stays as it was."""
@@ -68,35 +70,49 @@ class CompiledModel:
         """Reads and checks a saved model. None of its code runs yet."""
         name = "the compiled model" if isinstance(source, bytes) else os.fspath(source)
         try:
-            data = memoryview(source if isinstance(source, bytes) else np.fromfile(source, np.uint8).data)
+            with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+                return cls._read(file, _checked_manifest(file, name))
         except OSError as error:
             raise ModelError(f"cannot read {name}: {error.strerror}") from error
-        if len(data) < _TRAILER.size or data[-len(_MAGIC) :] != _MAGIC:
-            raise ModelError(f"{name} is truncated, or was not made by tvm-acl-fusion; copy it or compile it again")
-        body, (size, digest, version, _) = data[: -_TRAILER.size], _TRAILER.unpack(data[-_TRAILER.size :])
-        if version > FORMAT_VERSION:
-            raise ModelError(
-                f"{name} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
-                "upgrade tvm-acl-fusion"
-            )
-        damaged = ModelError(f"{name} is damaged: its checksum does not match; copy it or compile it again")
-        if hashlib.sha256(body).digest() != digest:
-            raise damaged
-        try:
-            manifest = json.loads(bytes(body[-size:]))
-        except ValueError:
-            raise damaged from None
+
+    @classmethod
+    def _read(cls, file: Any, manifest: dict[str, Any]) -> "CompiledModel":
+        weights = []
+        for entry in manifest["weights"]:  # an array each, so that each can be freed once it is packed
+            weights.append(np.empty(entry["shape"], entry["dtype"]))
+            file.seek(entry["offset"])
+            file.readinto(weights[-1].reshape(-1).view(np.uint8))
+        file.seek(0)
         return cls(
             _record(Requirements, manifest["requirements"]),
             Signature(*(tuple(_record(TensorSpec, spec) for spec in manifest[side]) for side in ("inputs", "outputs"))),
             tuple(_record(Recipe, recipe) for recipe in manifest["recipes"]),
             manifest["plan"],
-            bytes(body[: manifest["library_bytes"]]),
-            tuple(
-                np.frombuffer(body, entry["dtype"], math.prod(entry["shape"]), entry["offset"]).reshape(entry["shape"])
-                for entry in manifest["weights"]
-            ),
+            file.read(manifest["library_bytes"]),
+            weights,
         )
+
+
+def _checked_manifest(file: BinaryIO, name: str) -> dict[str, Any]:
+    cure = "copy it or compile it again"
+    length = file.seek(max(file.seek(0, os.SEEK_END) - _TRAILER.size, 0))
+    size, checksum, version, magic = _TRAILER.unpack(file.read().rjust(_TRAILER.size))
+    if magic != _MAGIC:
+        raise ModelError(f"{name} is truncated, or was not made by tvm-acl-fusion; {cure}")
+    if version > FORMAT_VERSION:
+        raise ModelError(
+            f"{name} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade tvm-acl-fusion"
+        )
+    digest = hashlib.sha256()
+    file.seek(0)
+    for start in range(0, length, _CHUNK):
+        digest.update(file.read(min(_CHUNK, length - start)))
+    if digest.digest() == checksum and size <= length:
+        file.seek(length - size)
+        with contextlib.suppress(ValueError):  # the size is outside the checksum
+            return dict(json.loads(file.read(size)))
+    raise ModelError(f"{name} is damaged: its checksum does not match; {cure}")
 
 
 def _record(kind: type, fields: dict[str, Any]) -> Any:

@@ -71,7 +71,7 @@ class Executor:
         self.device = tvm.opencl(found.index) if found else tvm.cpu()
         self.device_name = found.name if found else requirements.target
         self._library = open_library(code)
-        self._lanes = threading.local()
+        self._lanes, self._all_outputs = threading.local(), range(len(signature.outputs))
         weakref.finalize(self, _free_pooled_memory).atexit = False
 
     def prepare(self, recipe: Recipe, weights: Callable[[int], tvm.runtime.Tensor]) -> tvm.runtime.Tensor:
@@ -89,9 +89,10 @@ class Executor:
 
     def lane(self) -> Lane:
         """This thread's."""
-        if not hasattr(self._lanes, "own"):
-            self._lanes.own = self.new_lane()
-        lane: Lane = self._lanes.own
+        try:
+            lane: Lane = self._lanes.own
+        except AttributeError:
+            lane = self._lanes.own = self.new_lane()
         return lane
 
     def new_lane(self) -> Lane:
@@ -107,14 +108,15 @@ class Executor:
         self, names: Sequence[str] | None, feeds: Mapping[str, Any], state: Sequence[Any], out: Sequence[Any] | None
     ) -> list[Any]:
         inputs = [tensors.checked(spec, given) for spec, given in ordered_feeds(self.signature, feeds)]
-        wanted = self._positions(names)
+        wanted = self._positions(names) if names else self._all_outputs
         targets = None if out is None else self._targets(out, wanted)
         try:
             with self._caller():
                 lane = self.lane()
                 results = lane.main(*map(tensors.Slot.fill, lane.slots, inputs), *state)
                 if out is None or targets is None:
-                    return [tensors.to_numpy(results[i]) for i in wanted]
+                    read = tvm.runtime.Tensor.numpy if self.is_gpu else np.from_dlpack
+                    return [read(results[i]) for i in wanted]
                 for i, target in zip(wanted, targets, strict=True):
                     tensors.write_into(target, results[i])
                 if self.is_gpu:
@@ -123,9 +125,7 @@ class Executor:
             raise TargetError(f"{self.device_name}: {error}") from error
         return list(out)
 
-    def _positions(self, names: Sequence[str] | None) -> Sequence[int]:
-        if not names:
-            return range(len(self.signature.outputs))
+    def _positions(self, names: Sequence[str]) -> Sequence[int]:
         known = [spec.name for spec in self.signature.outputs]
         if isinstance(names, str) or not set(names) <= set(known):
             raise InputError(f"the output names must be None or a list from {known}, not {names!r}")

@@ -12,7 +12,7 @@ from tvm_acl_fusion.runtime.signature import TensorSpec
 Value = Any  # a NumPy array, or a TVM tensor on an OpenCL device
 
 _CPU = 1  # DLPack's number for it
-_ALIGNMENT = 64  # bytes; kernels assume it
+WORTH_SHARING = 32 * 1024  # bytes; less is quicker to copy
 
 
 def as_value(name: str, given: Any) -> Value:
@@ -30,6 +30,8 @@ def as_value(name: str, given: Any) -> Value:
 
 
 def checked(spec: TensorSpec, given: Any, role: str = "input") -> Value:
+    if type(given) is np.ndarray and given.shape == spec.shape and given.dtype == spec.dtype:
+        return given  # the usual case, in a tenth of the time
     value = as_value(spec.name, given)
     dtype = value.dtype.name if isinstance(value, np.ndarray) else str(value.dtype)
     if dtype != spec.dtype:
@@ -46,23 +48,28 @@ def check_device(name: str, value: Value, device: tvm.runtime.Device) -> None:
 
 def copy_to(device: tvm.runtime.Device, value: Value) -> tvm.runtime.Tensor:
     if isinstance(value, np.ndarray):
-        slot = Slot(TensorSpec("", value.shape, value.dtype.name), device)
-        return slot.fill(value)
+        return Slot(TensorSpec("", value.shape, value.dtype.name), device).copy(value)
     return value.copyto(device)
 
 
 class Slot:
-    """One input's place on the device. Each run copies the caller's array there, however that lies in memory."""
+    """One input's place on the device, for arrays that kernels cannot read where they lie."""
 
     def __init__(self, spec: TensorSpec, device: tvm.runtime.Device) -> None:
         self._spec, self._device = spec, device
         self._tensor = tvm.runtime.empty(spec.shape, spec.dtype, device)
-        self._view = writable_view(self._tensor) if device.dlpack_device_type() == _CPU else None
+        self._view = np.from_dlpack(self._tensor) if device.dlpack_device_type() == _CPU else None
 
-    def fill(self, value: Value) -> tvm.runtime.Tensor:
+    def fill(self, value: Value) -> Value:
+        """What to give the kernels for this value."""
         if not isinstance(value, np.ndarray):
             check_device(self._spec.name, value, self._device)
             return value
+        if self._view is not None and value.nbytes >= WORTH_SHARING and value.flags.carray and value.dtype.isnative:
+            return value
+        return self.copy(value)
+
+    def copy(self, value: np.ndarray) -> tvm.runtime.Tensor:
         if self._view is not None:
             self._view[...] = value
         else:
@@ -70,25 +77,8 @@ class Slot:
         return self._tensor
 
 
-class _Memory:
-    """Shows a CPU tensor to NumPy, and keeps it alive for as long as an array uses it."""
-
-    def __init__(self, tensor: tvm.runtime.Tensor) -> None:
-        self.tensor = tensor
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": tuple(tensor.shape),
-            "typestr": np.dtype(str(tensor.dtype)).str,
-            "data": (tensor.data_ptr(), False),
-        }
-
-
-def writable_view(tensor: tvm.runtime.Tensor) -> np.ndarray:
-    return np.asarray(_Memory(tensor))
-
-
 def to_numpy(tensor: tvm.runtime.Tensor) -> np.ndarray:
-    """A new array that is the caller's alone."""
+    """A copy."""
     return np.from_dlpack(tensor).copy() if tensor.device.dlpack_device_type() == _CPU else tensor.numpy()
 
 
