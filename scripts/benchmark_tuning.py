@@ -165,7 +165,7 @@ def main() -> None:
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--device", help="text in the OpenCL device's name")
     parser.add_argument("--budget", type=float, default=300, help="seconds for the model")
-    parser.add_argument("--layer-budget", type=float, default=40, help="MetaSchedule's seconds for each layer")
+    parser.add_argument("--layer-budget", type=float, default=50, help="MetaSchedule's seconds for each layer")
     parser.add_argument("--limit", type=int, help="cuts the exhaustive search short, to try this script")
     parser.add_argument("--folder", type=Path, default=Path("build/tuning"), help="keeps the records between parts")
     options = parser.parse_args()

@@ -16,7 +16,9 @@ from tvm_acl_fusion.compiler import codegen
 from tvm_acl_fusion.tuning.building import build
 
 HONEST, UNBUILDABLE, CRASHES_THE_COMPILER, HANGS_THE_COMPILER, HANGS, CRASHES, WRONG = range(1, 8)
+REFUSED_BY_THE_DRIVER = 9
 _OPENCL = {
+    REFUSED_BY_THE_DRIVER: "#error no room",
     HANGS: "for (volatile int forever = 1; forever;) {}",
     CRASHES: "__builtin_trap();",
 }
@@ -55,7 +57,7 @@ def build_faulty(kernels, machine):
 
     @tvm.register_global_func("tvm_callback_opencl_postproc", override=True)
     def spoil(source, target):
-        return re.sub(r"(?m)^__kernel void conv2d.*\{$", lambda start: start[0] + code, source)
+        return re.sub(r"(?m)^__kernel void conv2d.*\{$", lambda start: f"{start[0]}\n{code}", source)
 
     with mock.patch.object(codegen, "generate", _generate_faulty):
         return build(kernels, machine)

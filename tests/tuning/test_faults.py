@@ -46,6 +46,8 @@ def test_bad_candidates_are_logged_and_dropped(server, target, tmp_path, monkeyp
         faults.HANGS: "no answer came",
         faults.WRONG: "wrong values",
     }
+    if target == "opencl":
+        bad[faults.REFUSED_BY_THE_DRIVER] = "no room"
     only_m0(monkeypatch, *bad, faults.HONEST)
     monkeypatch.setattr(building, "build", faults.build_faulty)
     hanging, program_of = [], trials.program_of
@@ -55,10 +57,10 @@ def test_bad_candidates_are_logged_and_dropped(server, target, tmp_path, monkeyp
         return program_of(workload, library)
 
     monkeypatch.setattr(trials, "program_of", note_hanging)
-    quick_limit(monkeypatch, 1.5, lambda race: any(program.library in hanging for program in race["programs"]))
+    quick_limit(monkeypatch, 2, lambda race: any(program.library in hanging for program in race["programs"]))
     (model, feeds), path = one_conv(), tmp_path / "r.jsonl"
     result = acl.tune(model, target, path, BUDGET, server.address)
-    assert (result.tried, result.failed) == (5, 4)
+    assert (result.tried, result.failed) == (len(bad) + 1, len(bad))
     assert notes(path).keys() == bad.keys()
     for m0, cause in bad.items():
         assert cause in notes(path)[m0]

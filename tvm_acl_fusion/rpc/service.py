@@ -2,11 +2,12 @@
 
 import os
 import signal
+import textwrap
 from typing import Any
 
 import numpy as np
 
-from tvm_acl_fusion.errors import Error, RpcError, reason_of
+from tvm_acl_fusion.errors import Error, RpcError
 from tvm_acl_fusion.measuring import describe_device, latency
 from tvm_acl_fusion.rpc import messages
 from tvm_acl_fusion.rpc.bench import Bench, Operand, Outcome, Program
@@ -81,6 +82,6 @@ def answer(data: bytes) -> bytes:
     except Error as error:
         return messages.pack({"error": type(error).__name__, "message": str(error)})
     except (RuntimeError, MemoryError) as error:  # from a kernel, the driver or the allocator
-        return messages.pack({"error": "TargetError", "message": reason_of(error)})
+        return messages.pack({"error": "TargetError", "message": textwrap.shorten(str(error) or repr(error), 500)})
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
