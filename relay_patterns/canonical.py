@@ -219,7 +219,8 @@ def canonicalise(block: relax.DataflowBlock) -> relax.DataflowBlock:
     writer = _Rewriter(block)
     for binding in block.bindings:
         if isinstance(binding, relax.VarBinding):
-            writer.rewrite(binding.value, binding.var)
+            with np.errstate(all="ignore"):  # folded weights overflow just where the results would
+                writer.rewrite(binding.value, binding.var)
         else:
             writer.keep(binding)
     return writer.finish()

@@ -20,7 +20,7 @@ class Problem:
 class CpuConfig:
     m0: int  # pixels in a register tile
     n0: int  # output channels in a register tile
-    block: int = 1  # tiles that use one panel of weights before the next panel's turn
+    block: int = 1  # tiles that use one panel of weights before the next; depthwise: parts of the channels
     patch: int = 0  # Winograd: the side of an output patch
     band: int = 0  # Winograd: if not 0, one kernel takes this many patches at a time through all three steps
     plain_weights: bool = False  # Winograd: transform the weights in registers, in every run

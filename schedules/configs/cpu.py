@@ -6,7 +6,7 @@ from dataclasses import replace
 from schedules import winograd
 from schedules.cpu.rows import span_runs
 from schedules.definitions.contraction import Contraction, Convolution, contraction_of
-from schedules.indexing import ceil_div
+from schedules.indexing import ceil_div, round_up
 from schedules.kernel import CpuConfig, Problem
 from schedules.methods import check_method
 from schedules.targets import CpuTarget
@@ -44,6 +44,16 @@ def ranked_tiles(length: int, columns: int, most_rows: int, target: CpuTarget) -
     return sorted(choices, key=lambda choice: (choice[0], -choice[2]))
 
 
+def _blocks(contraction: Contraction) -> int | None:
+    """How many blocks the rows make. None if the weights stay in cache anyway: the output is then written in order."""
+    weights = contraction.taps * contraction.depth * contraction.columns
+    if contraction.groups * weights <= _CACHE_SHARE // 4:
+        return None
+    blocks = ceil_div(contraction.rows * contraction.depth, _CACHE_SHARE)
+    # Threads that share out rows, and not panels, read what they themselves wrote. But each fetches all the weights.
+    return round_up(blocks, 2) if weights < contraction.rows * (contraction.depth + contraction.columns) else blocks
+
+
 def _estimates(contraction: Contraction, method: str, target: CpuTarget) -> list[tuple[float, CpuConfig]]:
     """Configs with their cycles, the fastest first."""
     depth = contraction.taps * contraction.depth
@@ -52,10 +62,7 @@ def _estimates(contraction: Contraction, method: str, target: CpuTarget) -> list
     estimates = []
     for cycles, m0, n0 in ranked_tiles(length, contraction.columns, target.registers if by_rows else _POINTERS, target):
         tiles = ceil_div(contraction.rows, length if by_rows else m0)
-        if contraction.groups * depth * contraction.columns <= _CACHE_SHARE // 4:
-            block = 1  # the weights stay in cache, so the output is written in order
-        else:
-            block = ceil_div(tiles, ceil_div(contraction.rows * contraction.depth, _CACHE_SHARE))
+        block = ceil_div(tiles, _blocks(contraction) or tiles)
         estimates.append((cycles * depth * contraction.groups * (contraction.rows // length), CpuConfig(m0, n0, block)))
     return estimates
 
@@ -112,7 +119,12 @@ def config(problem: Problem, method: str, target: CpuTarget) -> CpuConfig:
     if isinstance(problem.op, DepthwiseConv2d):
         width = problem.output.shape[2]
         most = max(1, min(14, target.registers - problem.inputs[1].shape[2] - 2))
-        return CpuConfig(ceil_div(width, ceil_div(width, most)), target.lanes)
+        # The convs around a small image share out its channels among the threads, and so does this.
+        by_channels = (
+            problem.output.size < problem.output.shape[3] ** 2 // 6
+            and problem.output.shape[3] % (2 * target.lanes) == 0
+        )
+        return CpuConfig(ceil_div(width, ceil_div(width, most)), target.lanes, block=1 + by_channels)
     if method == "winograd":
         return _winograd(problem, target)[0][1]
     return _estimates(contraction_of(problem, method), method, target)[0][1]

@@ -1,6 +1,7 @@
 """The CPU back end: explicit vectors, and one parallel loop a kernel."""
 
 from collections.abc import Iterator, Sequence
+from math import gcd
 
 from tvm import tirx
 
@@ -10,7 +11,7 @@ from schedules.cpu.contraction import Nest
 from schedules.cpu.rows import row_spans, vectors, window_rows
 from schedules.definitions.contraction import Axis, Contraction, Convolution
 from schedules.epilogue import evaluate
-from schedules.indexing import Expr, filled, lanes_of
+from schedules.indexing import Expr, filled, lanes_of, unravel
 from schedules.kernel import Config, CpuConfig
 from schedules.math import PolynomialMath
 from schedules.targets import CpuTarget
@@ -44,10 +45,13 @@ class Cpu(Backend):
                     yield Point(row, column, lanes, segment)
 
     def spans(self, rows: int, width: Axis, channels: int, config: Config) -> Iterator[tuple[Point, Span]]:
-        with loop(rows, "row", parallel=self.parallel) as row:
+        assert isinstance(config, CpuConfig)
+        parts = gcd(config.block, channels)
+        with loop(parts * rows, "item", parallel=self.parallel) as item:
+            part, row = unravel(item, (parts, rows))
             for span in row_spans(width, config.m0):
-                for column, lanes in vectors(channels, config.n0):
-                    yield Point(row, column, lanes), span
+                for column, lanes in vectors(channels // parts, config.n0):
+                    yield Point(row, part * (channels // parts) + column, lanes), span
 
     def window_rows(self, height: Axis, output_y: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
         return ((r, y, True) for r, y in window_rows(height, output_y))

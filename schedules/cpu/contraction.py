@@ -1,11 +1,12 @@
 """Convs and matrix products on the CPU.
 
-parallel for group, block of tiles, panel of weights, tile in the block:
+parallel for block of tiles, group, panel of weights, tile in the block:
     sums[m0][n0] = 0                                  in registers
     for tap, k:  sums += broadcast(input) × panel     the next panel is prefetched meanwhile
     epilogue
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
@@ -26,6 +27,7 @@ define ptr @choose_pointer(i1 %condition, ptr %yes, ptr %no) {
   ret ptr %chosen
 }
 """
+_PARALLEL_FLOPS = 50_000  # below this, waking the other threads costs more than it saves
 _CACHE_LINE = 16  # float32 values
 
 
@@ -97,10 +99,10 @@ class Nest:
         contraction, n0 = self.contraction, self.config.n0
         block = min(self.config.block, tiles)
         panels, depth = ceil_div(contraction.columns, n0), contraction.taps * contraction.depth
-        sizes = (contraction.groups, ceil_div(tiles, block), panels, block)
+        sizes = (ceil_div(tiles, block), contraction.groups, panels, block)
         self._prefetch_step = ceil_div(n0, block) if block * _CACHE_LINE >= n0 else 0
-        with loop(sizes[0] * sizes[1] * panels * block, "item", parallel=self.parallel) as item:
-            group, outer, panel, inner = (let(digit) for digit in unravel(item, sizes))
+        with loop(math.prod(sizes), "item", parallel=self.parallel and contraction.flops >= _PARALLEL_FLOPS) as item:
+            outer, group, panel, inner = (let(digit) for digit in unravel(item, sizes))
             tile, start = let(outer * block + inner, "tile"), let((group * panels + panel) * (depth * n0), "panel")
             with when(tiles % block == 0 or tile < tiles):
                 for width in tile_sizes(panel, contraction.columns, n0):

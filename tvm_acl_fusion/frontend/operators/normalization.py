@@ -1,5 +1,6 @@
 """Normalisations and the softmax family."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -8,12 +9,12 @@ from tvm import relax
 from tvm_acl_fusion.frontend.limits import require
 from tvm_acl_fusion.frontend.node import Converter, Node
 from tvm_acl_fusion.frontend.operators.elementwise import absolute, log1p, power, reciprocal
-from tvm_acl_fusion.frontend.operators.pooling import pool
 from tvm_acl_fusion.frontend.operators.reduction import position_of
 from tvm_acl_fusion.frontend.operators.shapes import as_matrix
-from tvm_acl_fusion.frontend.operators.window import Slide
-from tvm_acl_fusion.frontend.primitives import along, broadcast, broadcasts_to, positions, reduce, reshape
+from tvm_acl_fusion.frontend.primitives import along, broadcast, broadcasts_to, pad, positions, reduce, reshape, select
 from tvm_acl_fusion.frontend.tensor import Tensor, apply, cast, constant, derive, full, where
+
+_LONGEST_LRN = 1024  # channels in the window; networks use about five
 
 
 def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
@@ -82,9 +83,10 @@ def lp_norm(x: Tensor, axis: int, p: int) -> Tensor:
 
 def local_response_norm(x: Tensor, alpha: float, beta: float, bias: float, size: int) -> Tensor:
     require(x.rank >= 3 and size > 0, "it needs an input with a spatial axis and a positive size")
-    batch, channels, pixels = x.shape[0], x.shape[1], math.prod(x.shape[2:])
-    window = [Slide(channels, size, 1, 1, (size - 1) // 2, size // 2), Slide(pixels, 1, 1, 1, 0, 0)]
-    total = reshape(pool("sum", reshape(x * x, (batch, 1, channels, pixels)), window), x.shape)
+    require(size <= _LONGEST_LRN, f"its size may be at most {_LONGEST_LRN}")
+    # A sum of slices, because that is one kernel in any layout.
+    squares = pad(x * x, [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.rank - 2)])
+    total = functools.reduce(Tensor.__add__, (select(squares, {1: range(i, i + x.shape[1])}) for i in range(size)))
     return x / power(total * (alpha / size) + bias, constant(beta, x.dtype))
 
 
