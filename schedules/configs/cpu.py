@@ -14,6 +14,7 @@ from schedules.vocabulary import Declined, DepthwiseConv2d
 
 _CACHE_SHARE = 64 * 1024  # float32 values of one operand that stay in a core's L2 beside the other's
 _L2_BYTES = 1 << 20
+_BLOCK_ROWS = 64  # each block fetches the weights again, so one with fewer rows would wait for them
 _POINTERS = 8  # rows whose addresses fit in general registers
 _LATENCY = 4  # cycles of an FMA, of which two issue in each cycle
 _COLD_BYTES_A_CYCLE = 6  # from memory or a distant cache, as weights come inside a model
@@ -49,7 +50,7 @@ def _blocks(contraction: Contraction) -> int | None:
     weights = contraction.taps * contraction.depth * contraction.columns
     if contraction.groups * weights <= _CACHE_SHARE // 4:
         return None
-    blocks = ceil_div(contraction.rows * contraction.depth, _CACHE_SHARE)
+    blocks = min(ceil_div(contraction.rows * contraction.depth, _CACHE_SHARE), ceil_div(contraction.rows, _BLOCK_ROWS))
     # Threads that share out rows, and not panels, read what they themselves wrote. But each fetches all the weights.
     return round_up(blocks, 2) if weights < contraction.rows * (contraction.depth + contraction.columns) else blocks
 
@@ -63,8 +64,10 @@ def _estimates(contraction: Contraction, method: str, target: CpuTarget) -> list
     for cycles, m0, n0 in ranked_tiles(length, contraction.columns, target.registers if by_rows else _POINTERS, target):
         tiles = ceil_div(contraction.rows, length if by_rows else m0)
         block = ceil_div(tiles, _blocks(contraction) or tiles)
+        if tiles > 1 and 2 * 4 * depth * n0 > _L2_BYTES * 7 // 8:  # the next panel would push this one out
+            cycles *= 1.1
         estimates.append((cycles * depth * contraction.groups * (contraction.rows // length), CpuConfig(m0, n0, block)))
-    return estimates
+    return sorted(estimates, key=lambda estimate: estimate[0])
 
 
 def _with_weights(cycles: float, weights: int) -> float:

@@ -74,8 +74,8 @@ def compile_model(
     state: State[Expr] = State()
     prepared = state.prepared(workload, fused.block.partition.sources.__getitem__)
     main = map_blocks(module["main"], lambda _: emit_block(fused.block, prepared))
-    # The VM checks no parameter after the first `num_input`, which saves time in every run.
-    module["main"] = with_parameters(main, state.parameters).with_attr("num_input", len(main.params))
+    # The VM checks only the first `num_input` parameters, and the runtime has checked the inputs already.
+    module["main"] = with_parameters(main, state.parameters).with_attr("num_input", 0)
     progress(f"Generating {len({unit.kernel.name for unit in workload.units})} kernels")
     try:
         module = with_fresh_outputs(codegen.lower_the_rest(module, machine), machine)

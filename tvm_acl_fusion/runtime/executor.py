@@ -72,16 +72,20 @@ class Executor:
         self.device_name = found.name if found else requirements.target
         self._library = open_library(code)
         self._lanes, self._all_outputs = threading.local(), range(len(signature.outputs))
+        # On the CPU, outputs are handed over as they are: the compiler sees to it that each has its own memory.
+        self._read = tvm.runtime.Tensor.numpy if self.is_gpu else np.from_dlpack
         weakref.finalize(self, _free_pooled_memory).atexit = False
 
-    def prepare(self, recipe: Recipe, weights: Callable[[int], tvm.runtime.Tensor]) -> tvm.runtime.Tensor:
-        """`weights` gives each of the recipe's weights on the device."""
+    def prepare(
+        self, recipe: Recipe, weights: Callable[[int], tvm.runtime.Tensor], result: tvm.runtime.Tensor | None = None
+    ) -> tvm.runtime.Tensor:
+        """`weights` gives each of the recipe's weights on the device. A kernel writes to `result`, if there is one."""
         try:
             inputs = [weights(index) for index in recipe.weights]
             if recipe.kernel is None:
                 return inputs[0]
             with self._caller():
-                result = tvm.runtime.empty(recipe.shape, recipe.dtype, self.device)
+                result = tvm.runtime.empty(recipe.shape, recipe.dtype, self.device) if result is None else result
                 self._library.get_function(recipe.kernel, query_imports=True)(*inputs, result)
         except RuntimeError as error:
             raise TargetError(f"{self.device_name}: {error}") from error
@@ -100,7 +104,7 @@ class Executor:
 
     def _caller(self) -> Caller:
         own = caller()
-        if not self.is_gpu:
+        if own.threads != self.threads and not self.is_gpu:
             own.use_threads(self.threads)
         return own
 
@@ -115,8 +119,7 @@ class Executor:
                 lane = self.lane()
                 results = lane.main(*map(tensors.Slot.fill, lane.slots, inputs), *state)
                 if out is None or targets is None:
-                    read = tvm.runtime.Tensor.numpy if self.is_gpu else np.from_dlpack
-                    return [read(results[i]) for i in wanted]
+                    return [self._read(results[i]) for i in wanted]
                 for i, target in zip(wanted, targets, strict=True):
                     tensors.write_into(target, results[i])
                 if self.is_gpu:

@@ -1,6 +1,9 @@
 """The names, shapes and types of a model's inputs and outputs."""
 
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
 
@@ -16,6 +19,10 @@ class TensorSpec:
     @property
     def is_static(self) -> bool:
         return self.shape is not None and all(isinstance(size, int) for size in self.shape)
+
+    @cached_property
+    def numpy_dtype(self) -> np.dtype:
+        return np.dtype(self.dtype)
 
     @property
     def type(self) -> str:

@@ -12,7 +12,7 @@ from tvm_acl_fusion.runtime.signature import TensorSpec
 Value = Any  # a NumPy array, or a TVM tensor on an OpenCL device
 
 _CPU = 1  # DLPack's number for it
-WORTH_SHARING = 32 * 1024  # bytes; less is quicker to copy
+_WORTH_SHARING = 32 * 1024  # bytes; less is quicker to copy
 
 
 def as_value(name: str, given: Any) -> Value:
@@ -30,7 +30,7 @@ def as_value(name: str, given: Any) -> Value:
 
 
 def checked(spec: TensorSpec, given: Any, role: str = "input") -> Value:
-    if type(given) is np.ndarray and given.shape == spec.shape and given.dtype == spec.dtype:
+    if type(given) is np.ndarray and given.shape == spec.shape and given.dtype is spec.numpy_dtype:
         return given  # the usual case, in a tenth of the time
     value = as_value(spec.name, given)
     dtype = value.dtype.name if isinstance(value, np.ndarray) else str(value.dtype)
@@ -59,13 +59,14 @@ class Slot:
         self._spec, self._device = spec, device
         self._tensor = tvm.runtime.empty(spec.shape, spec.dtype, device)
         self._view = np.from_dlpack(self._tensor) if device.dlpack_device_type() == _CPU else None
+        self._may_share = self._view is not None and self._view.nbytes >= _WORTH_SHARING
 
     def fill(self, value: Value) -> Value:
         """What to give the kernels for this value."""
         if not isinstance(value, np.ndarray):
             check_device(self._spec.name, value, self._device)
             return value
-        if self._view is not None and value.nbytes >= WORTH_SHARING and value.flags.carray and value.dtype.isnative:
+        if self._may_share and value.flags.carray and value.dtype.isnative:
             return value
         return self.copy(value)
 

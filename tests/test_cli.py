@@ -1,0 +1,116 @@
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import numpy as np
+import onnx
+import pytest
+from oracle import Net, assert_close, oracle, residual_block, run_python
+
+from tvm_acl_fusion import cli
+
+AWKWARD = '</title>[bold]"a/b.c"\x1b[2J */ 層'
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder that holds model.onnx. Returns what it exited with, and what it printed."""
+    monkeypatch.chdir(tmp_path)
+    onnx.save(residual_block()[0], "model.onnx")
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["tvm-acl-fusion", *line.split()])
+        with pytest.raises(SystemExit) as end:
+            cli.main()
+        return end.value.code, capsys.readouterr().out
+
+    return run
+
+
+def test_compile_then_run(command, target):
+    model, feeds = residual_block(declared=["N", 3, "H", "W"])
+    onnx.save(model, "free.onnx")
+    np.savez("in.npz", **feeds)
+    assert command(f"compile free.onnx -o model.so --target {target} --shape x:1x3x9x9")[0] == 0
+    code, printed = command("run model.so --inputs in.npz --outputs out.npz --check --against free.onnx")
+    assert code == 0 and "matches ONNX Runtime" in printed and "Latency" in printed
+    assert_close(np.load("out.npz")[model.graph.output[0].name], oracle(model, feeds)[0])
+    assert json.loads(command("explain model.so --json")[1])["groups"]
+
+
+def test_check_fails_on_a_mismatch(command):
+    onnx.save(residual_block(seed=1)[0], "other.onnx")
+    code, printed = command("run model.onnx --check --against other.onnx")
+    assert code == 1 and "DIFFERS" in printed
+
+
+def test_the_profile_uses_the_ids_of_explain(command, target):
+    plan = json.loads(command(f"explain model.onnx --json --target {target}")[1])
+    ids = [kernel["name"] for group in plan["groups"] for kernel in group["kernels"] if kernel["stage"] == "run"]
+    code, printed = command(f"run model.onnx --profile --target {target}")
+    with open("model.trace.json") as file:
+        events = json.load(file)["traceEvents"]
+    assert code == 0 and "GFLOP/s" in printed and all(name in printed for name in ids)
+    assert [event["name"] for event in events] == ids
+    assert events[0]["args"]["flops"] == 2 * 9 * 9 * 8 * 27 and all(event["dur"] > 0 for event in events)
+
+
+def test_explain_keeps_names_as_text(command):
+    net = Net()
+    onnx.save(net.model(net.Cos(net.Relu(net.conv(net.input(1, 3, 4, 4), 3, 4, name=AWKWARD)), name=AWKWARD)), "a.onnx")
+    plan = json.loads(command("explain a.onnx --json --svg a.svg")[1])
+    (group,) = plan["groups"]
+    assert group["ops"] == ["conv2d", "add", "relu"] and group["nodes"] == [AWKWARD, "Relu1"]
+    assert group["method"] == "direct" and group["config"]["m0"] and group["memory"] and not group["tuned"]
+    assert {"op": "cos", "reason": "no fused kernel computes it"}.items() <= plan["unfused"][-1].items()
+    shown = AWKWARD.replace("\x1b", r"\x1b")
+    assert shown in [title.text for title in ElementTree.parse("a.svg").iterfind(".//{*}title")]
+    assert command("explain a.onnx")[1].count(shown) >= 2
+    source = command("explain a.onnx --source --target mali-g710")[1]
+    assert "__kernel void conv2d_direct" in source and "a/b.c" not in source
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run missing.onnx", "No such file"),
+        ("run text.txt", "not an ONNX model"),
+        ("compile half.onnx -o x.so", "truncated"),
+        ("compile model.onnx -o x.so --target cuda", "unknown target 'cuda'"),
+        ("compile model.onnx -o nowhere/x.so", "folder does not exist"),
+        ("compile model.onnx -o model.onnx", "will not write over"),
+        ("compile model.onnx -o x.so --shape 1x3", "NAME:1x3x224x224"),
+        ("run model.onnx --inputs text.txt", "not an .npz file"),
+        ("run model.onnx --inputs wrong.npz", "'x' is missing"),
+        ("run model.onnx --threads 0", "threads must be"),
+    ],
+)
+def test_bad_input_gets_one_line(command, tmp_path, line, message):
+    (tmp_path / "text.txt").write_text("hello")
+    (tmp_path / "half.onnx").write_bytes((tmp_path / "model.onnx").read_bytes()[:900])
+    np.savez("wrong.npz", y=0)
+    code, _ = command(line)
+    assert code.startswith("error: ") and message in code and "\n" not in code
+
+
+def test_devices(command):
+    assert "Portable Computing Language" in command("devices")[1]
+
+
+def test_help_loads_no_tvm():
+    code = """
+        import contextlib, sys
+        from tvm_acl_fusion import cli
+        sys.argv[1:] = ["--help"]
+        with contextlib.suppress(SystemExit):
+            cli.main()
+        assert not {"tvm", "onnx", "numpy"} & set(sys.modules)
+    """
+    assert "explain" in run_python(code)
+
+
+def test_the_demo():
+    done = subprocess.run([sys.executable, "-m", "tvm_acl_fusion", "demo"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "conv2d → add → add → relu" in done.stdout and "matches ONNX Runtime" in done.stdout
