@@ -38,7 +38,9 @@ def check(argument: str, target: str, folder: Path) -> bool:
     compiled.save(folder / "model.so")
     np.savez(folder / "in.npz", allow_pickle=False, **feeds)
     command = [sys.executable, "-m", "tvm_acl_fusion", "run", "model.so", "--inputs", "in.npz", "--outputs", "out.npz"]
-    subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+    device = session.loaded(feeds).executor.device_name
+    printed = subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert f"on {device}" in printed, f"the new process did not use {device}: {printed}"
     expected = oracle.run(None, feeds)
     here, apart = (
         max(map(relative_error, results, expected))
@@ -48,7 +50,7 @@ def check(argument: str, target: str, folder: Path) -> bool:
     alone = sum(group["ops"][0] in ARITY for group in compiled.plan["groups"])
     right = max(here, apart) <= TOLERANCE and not any(word in op for op in left for word in ("conv", "matmul", "pool"))
     print(
-        f"{'ok' if right else 'FAILED'} {Path(argument).name} on {session.loaded(feeds).executor.device_name}: error "
+        f"{'ok' if right else 'FAILED'} {Path(argument).name} on {device}: error "
         f"{here:.1e}, from the file {apart:.1e}; {alone} element-wise kernels; left to TVM: {dict(left)}",
         flush=True,
     )

@@ -5,6 +5,7 @@
 #include <tvm/ffi/error.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <map>
 
 namespace acl {
@@ -46,10 +47,19 @@ std::vector<Handle> List(Query query) {
   return handles;
 }
 
+// Khronos's loader cuts this list at its first colon, in place, which would hide drivers from child processes.
+std::vector<Handle> Platforms() {
+  char* drivers = std::getenv("OCL_ICD_FILENAMES");
+  std::string whole = drivers ? drivers : "";
+  std::vector<Handle> platforms = List(cl().GetPlatformIDs);
+  std::copy(whole.begin(), whole.end(), drivers);
+  return platforms;
+}
+
 std::vector<std::unique_ptr<Device>> FindDevices() {
   std::vector<std::unique_ptr<Device>> devices;
   if (!DriverIfAny()) return devices;
-  for (Handle platform : List(cl().GetPlatformIDs)) {
+  for (Handle platform : Platforms()) {
     auto query = [&](uint32_t n, Handle* ids, uint32_t* count) {
       return cl().GetDeviceIDs(platform, kTypeAll, n, ids, count);
     };
