@@ -1,5 +1,6 @@
 """From a kernel's description to its scheduled function."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from tvm import tirx
@@ -15,14 +16,20 @@ from schedules.depthwise import depthwise
 from schedules.gpu import Gpu
 from schedules.indexing import Expr
 from schedules.kernel import Kernel
-from schedules.methods import reads_zeros
+from schedules.methods import flops, reads_zeros
 from schedules.targets import CpuTarget, Target
 from schedules.tir import Argument, function
 from schedules.vocabulary import Concat, DepthwiseConv2d, LayerNorm, Pool2d, Reduce, Resize, Softmax
 
+_PARALLEL_CYCLES = 12_000  # a shorter kernel is done before other threads and their caches could help
 
-def backend_for(target: Target) -> Backend:
-    return Cpu(target) if isinstance(target, CpuTarget) else Gpu(target)
+
+def backend_for(target: Target, kernel: Kernel | None = None) -> Backend:
+    if not isinstance(target, CpuTarget):
+        return Gpu(target)
+    # Two FMAs issue in a cycle, and about 16 bytes move.
+    cycles = flops(kernel) / (4 * target.lanes) + sum(t.nbytes for t in kernel.arguments) / 16 if kernel else math.inf
+    return Cpu(target, parallel=cycles >= _PARALLEL_CYCLES)
 
 
 def _contract(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -> None:
@@ -73,7 +80,7 @@ _TIR_NESTS: dict[object, Callable[[Kernel, Backend, Sequence[Argument]], None]] 
 
 
 def generate(kernel: Kernel, target: Target) -> tirx.PrimFunc:
-    backend = backend_for(target)
+    backend = backend_for(target, kernel)
     key = type(kernel.problem.op) if kernel.role == "root" else kernel.role
     if key in _TE_COMPUTES:
         schedule = backend.schedule_rows if key in (Softmax, LayerNorm) else backend.schedule

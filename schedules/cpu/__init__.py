@@ -23,7 +23,7 @@ class Cpu(Backend):
     math = PolynomialMath
 
     def __init__(self, target: CpuTarget, parallel: bool = True) -> None:
-        """Not `parallel` for nests inside a loop that is."""
+        """Not `parallel` for small kernels, and for nests inside a loop that is."""
         self.target, self.parallel = target, parallel
 
     def load(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:

@@ -27,7 +27,6 @@ define ptr @choose_pointer(i1 %condition, ptr %yes, ptr %no) {
   ret ptr %chosen
 }
 """
-_PARALLEL_FLOPS = 50_000  # below this, waking the other threads costs more than it saves
 _CACHE_LINE = 16  # float32 values
 
 
@@ -101,7 +100,7 @@ class Nest:
         panels, depth = ceil_div(contraction.columns, n0), contraction.taps * contraction.depth
         sizes = (ceil_div(tiles, block), contraction.groups, panels, block)
         self._prefetch_step = ceil_div(n0, block) if block * _CACHE_LINE >= n0 else 0
-        with loop(math.prod(sizes), "item", parallel=self.parallel and contraction.flops >= _PARALLEL_FLOPS) as item:
+        with loop(math.prod(sizes), "item", parallel=self.parallel) as item:
             outer, group, panel, inner = (let(digit) for digit in unravel(item, sizes))
             tile, start = let(outer * block + inner, "tile"), let((group * panels + panel) * (depth * n0), "panel")
             with when(tiles % block == 0 or tile < tiles):

@@ -13,7 +13,7 @@ from schedules.stages import Stage, extent, is_plain, move_to_registers, split_i
 from schedules.targets import CpuTarget
 
 _STACK = "global"  # on a CPU, TVM puts small buffers of this scope on the stack, and "local" ones on the heap
-_PARALLEL_WORK = 1 << 13  # elements below which waking the other threads costs more than it saves
+_PARALLEL_WORK = 1 << 14  # elements below which waking the other threads costs more than it saves
 _PARALLEL_ITEMS = 48  # enough to share out evenly; fusing more loops only adds divisions
 
 
