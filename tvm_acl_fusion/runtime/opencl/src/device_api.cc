@@ -46,7 +46,8 @@ class DeviceApi final : public runtime::DeviceAPI {
   void* AllocDataSpace(DLDevice where, size_t bytes, size_t, DLDataType) final {
     Status status;
     // OpenCL has no empty buffers.
-    Handle buffer = cl().CreateBuffer(DeviceAt(where.device_id).context(), kReadWrite, bytes ? bytes : 1, nullptr, &status);
+    Handle buffer =
+        cl().CreateBuffer(DeviceAt(where.device_id).context(), kReadWrite, bytes ? bytes : 1, nullptr, &status);
     Check(status, "allocating " + std::to_string(bytes) + " bytes");
     return buffer;
   }
@@ -67,12 +68,15 @@ class DeviceApi final : public runtime::DeviceAPI {
     constexpr uint32_t kBlocking = 1;  // the caller may free or read its memory as soon as we return
     if (from.device_type != kDLOpenCL) {
       const char* host = static_cast<const char*>(source) + source_offset;
-      Check(cl().EnqueueWriteBuffer(queue, target, kBlocking, target_offset, bytes, host, 0, nullptr, nullptr), "uploading");
+      Check(cl().EnqueueWriteBuffer(queue, target, kBlocking, target_offset, bytes, host, 0, nullptr, nullptr),
+            "uploading");
     } else if (to.device_type != kDLOpenCL) {
       char* host = static_cast<char*>(target) + target_offset;
-      Check(cl().EnqueueReadBuffer(queue, buffer, kBlocking, source_offset, bytes, host, 0, nullptr, nullptr), "downloading");
+      Check(cl().EnqueueReadBuffer(queue, buffer, kBlocking, source_offset, bytes, host, 0, nullptr, nullptr),
+            "downloading");
     } else {
-      Check(cl().EnqueueCopyBuffer(queue, buffer, target, source_offset, target_offset, bytes, 0, nullptr, nullptr), "copying");
+      Check(cl().EnqueueCopyBuffer(queue, buffer, target, source_offset, target_offset, bytes, 0, nullptr, nullptr),
+            "copying");
     }
   }
 };
@@ -116,7 +120,8 @@ void RegisterDeviceApi() {
              static runtime::DeviceAPI* api = new DeviceApi;
              return api;
            })
-      .def("runtime.timer.opencl", [](DLDevice where) { return runtime::Timer(ffi::make_object<Timer>(where.device_id)); })
+      .def("runtime.timer.opencl",
+           [](DLDevice where) { return runtime::Timer(ffi::make_object<Timer>(where.device_id)); })
       .def("acl.opencl.devices", ListDevices);
 }
 

@@ -19,7 +19,7 @@ const Driver* OpenDriver() {
   if (!library) library = dlopen("libOpenCL.so", RTLD_NOW | RTLD_LOCAL);  // some boards have only this name
   if (!library) return nullptr;
   static Driver driver;
-#define ACL_FIND(Result, name, ...)                                                \
+#define ACL_FIND(Result, name, ...)                                                  \
   driver.name = reinterpret_cast<decltype(driver.name)>(dlsym(library, "cl" #name)); \
   if (!driver.name) TVM_FFI_THROW(RuntimeError) << "OpenCL: the driver lacks cl" #name;
   ACL_OPENCL_FUNCTIONS(ACL_FIND)

@@ -67,7 +67,9 @@ struct BuiltKernel {
 };
 
 void SetArgument(Handle kernel, uint32_t index, DLDataType type, ffi::AnyView argument) {
-  auto set = [&](auto value, size_t size) { Check(cl().SetKernelArg(kernel, index, size, &value), "setting an argument"); };
+  auto set = [&](auto value, size_t size) {
+    Check(cl().SetKernelArg(kernel, index, size, &value), "setting an argument");
+  };
   if (type.code == kDLOpaqueHandle) return set(argument.cast<void*>(), sizeof(Handle));
   if (type.code != kDLFloat) return set(argument.cast<int64_t>(), type.bits / 8);  // little-endian: the low bytes
   if (type.bits == 32) return set(argument.cast<float>(), 4);
@@ -192,9 +194,9 @@ class Module final : public ffi::ModuleObj {
     bool fits = local[0] * local[1] * local[2] <= kernel.thread_limit;
     Handle handle = fits ? kernel.handle : Regrouped(device, info, kernel, local), event;
     for (size_t i = 0; i < info.arguments.size(); ++i) SetArgument(handle, i, info.arguments[i], args[i]);
-    Status status = cl().EnqueueNDRangeKernel(trace ? device.profiling_queue() : device.queue(), handle, 3, nullptr,
-                                              global.data(), fits ? local.data() : nullptr, 0, nullptr,
-                                              trace ? &event : nullptr);
+    Status status =
+        cl().EnqueueNDRangeKernel(trace ? device.profiling_queue() : device.queue(), handle, 3, nullptr, global.data(),
+                                  fits ? local.data() : nullptr, 0, nullptr, trace ? &event : nullptr);
     if (status != 0) Check(status, "launching " + info.name);
     if (trace) trace->emplace_back(info.name, event);
   }
@@ -246,8 +248,8 @@ ffi::Array<ffi::Any> Trace(int device_index, const ffi::Function& work) {
 }
 
 // Writes what the compiler hands us in the format of saved modules, so that there is one way in.
-ffi::Module FromCompiler(const ffi::Bytes& code, const ffi::String& format, const ffi::Map<ffi::String, ffi::Any>& infos,
-                         const ffi::Any&) {
+ffi::Module FromCompiler(const ffi::Bytes& code, const ffi::String& format,
+                         const ffi::Map<ffi::String, ffi::Any>& infos, const ffi::Any&) {
   std::string bytes;
   auto put = [&](auto value) { bytes.append(reinterpret_cast<const char*>(&value), sizeof value); };
   auto put_text = [&](const std::string& text) { put(uint64_t{text.size()}), bytes += text; };

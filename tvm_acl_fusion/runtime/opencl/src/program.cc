@@ -38,7 +38,8 @@ void WriteCache(const std::string& path, const std::string& key, const std::stri
   int descriptor = mkstemp(temporary.data());
   if (descriptor < 0) return;
   close(descriptor);
-  bool written = static_cast<bool>(std::ofstream(temporary, std::ios::binary) << key << Digest(binary) << binary << std::flush);
+  bool written =
+      static_cast<bool>(std::ofstream(temporary, std::ios::binary) << key << Digest(binary) << binary << std::flush);
   if (written) std::filesystem::rename(temporary, path, error);
   if (!written || error) std::filesystem::remove(temporary, error);
 }
