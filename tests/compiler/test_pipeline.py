@@ -1,5 +1,8 @@
 """`pipeline()` on Relax modules that did not come from our front end."""
 
+import os
+import tempfile
+
 import numpy as np
 import reference
 import tvm
@@ -24,9 +27,16 @@ def run(build, target, *arrays, shapes=None):
     with builder.function("main", parameters):
         builder.emit_func_output(builder.emit(build(builder, *parameters)))
     target = tvm.target.Target("opencl", "llvm") if target == "opencl" else tvm.target.Target("llvm")
+    cores = os.sched_getaffinity(0)
     executable = tvm.compile(builder.get(), target, relax_pipeline=acl.pipeline(target))
-    result = relax.VirtualMachine(executable, device)["main"](*(tvm.runtime.tensor(a, device) for a in arrays))
-    return result.numpy(), executable.as_text()
+    assert os.sched_getaffinity(0) == cores
+    with tempfile.TemporaryDirectory() as folder:
+        executable.export_library(f"{folder}/model.so")
+        exported = tvm.runtime.load_module(f"{folder}/model.so")
+    tensors = [tvm.runtime.tensor(array, device) for array in arrays]
+    result, again = (relax.VirtualMachine(code, device)["main"](*tensors).numpy() for code in (executable, exported))
+    np.testing.assert_array_equal(result, again)
+    return result, executable.as_text()
 
 
 def conv(x, w):

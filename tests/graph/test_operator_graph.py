@@ -154,3 +154,10 @@ def test_a_method_that_cannot_apply_says_why(weights, settings, method, reason):
     conv = graph.add_op_conv2d(graph.add_tensor((1, 6, 7, 8)), graph.add_tensor(weights), **settings)
     with pytest.raises(acl.GraphError, match=reason):
         graph.force_conv2d_method(conv, method)
+
+
+def test_packed_weights_that_int32_cannot_index_are_refused():
+    graph = acl.OperatorGraph()
+    graph.add_op_matmul(graph.add_tensor((1, 1 << 30)), graph.add_tensor((1 << 30, 1)))
+    with pytest.raises(acl.GraphError, match="matmul: too large: pack_weights"):
+        graph.build()

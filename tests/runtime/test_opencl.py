@@ -1,4 +1,5 @@
 import os
+import subprocess
 
 import numpy as np
 import pytest
@@ -61,3 +62,23 @@ def test_a_build_error_shows_the_compilers_log():
 def test_a_failed_allocation_is_readable():
     with pytest.raises(RuntimeError, match="larger than the device allows"):
         tvm.runtime.empty((1 << 42,), "uint8", tvm.opencl())
+
+
+def test_child_processes_keep_the_whole_list_of_drivers(tmp_path):
+    """With a loader that cuts the list in place, as Khronos's does."""
+    (tmp_path / "loader.c").write_text("""
+        #include <stdlib.h>
+        #include <string.h>
+        int clGetPlatformIDs() { strtok(getenv("OCL_ICD_FILENAMES"), ":"); return -1001; }
+    """)
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "loader.so", "loader.c"], cwd=tmp_path, check=True)
+    code = """
+        import os
+        from tvm_acl_fusion.runtime.opencl.devices import list_devices
+        assert list_devices() == []
+        os.system("echo $OCL_ICD_FILENAMES")
+    """
+    assert (
+        run_python(code, LD_PRELOAD=f"{tmp_path}/loader.so libOpenCL.so.1", OCL_ICD_FILENAMES="a.so:b.so")
+        == "a.so:b.so\n"
+    )

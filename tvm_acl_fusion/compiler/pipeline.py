@@ -9,6 +9,7 @@ from tvm_acl_fusion.compiler import codegen
 from tvm_acl_fusion.compiler.fusion import FusedBlock, emit_block, fuse, map_blocks
 from tvm_acl_fusion.compiler.targets import TargetLike, resolve
 from tvm_acl_fusion.graph.workload import Stage
+from tvm_acl_fusion.runtime.threads import caller, thread_count
 from tvm_acl_fusion.tuning.applying import winners
 from tvm_acl_fusion.tuning.records import RecordsPath
 
@@ -19,6 +20,7 @@ def _fold_prepare_stage(block: FusedBlock) -> dict[str, Expr]:
     if not units:
         return {}
     library = codegen.build_functions(codegen.generate_all([unit.kernel for unit in units], here), here)
+    caller().use_threads(thread_count(None))  # left to itself, TVM would take half the cores and pin this thread
     constants = {}
     for unit in units:
         info = unit.kernel.epilogue.outputs[0]

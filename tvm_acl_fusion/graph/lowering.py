@@ -1,5 +1,6 @@
 """From operator graphs to a workload."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +9,8 @@ from schedules.configs import check_choice, default_config, default_method
 from schedules.kernel import Config, Kernel, Problem
 from schedules.methods import plan
 from schedules.targets import Target
-from schedules.vocabulary import Elementwise, Epilogue, Literal, Node, Step, TensorInfo
+from schedules.vocabulary import MAX_ELEMENTS, Elementwise, Epilogue, Literal, Node, Step, TensorInfo
+from tvm_acl_fusion.errors import GraphError
 from tvm_acl_fusion.graph.workload import Group, Lifetime, Memory, Stage, Tensor, Unit, Workload
 
 Tuned = Callable[[Problem], tuple[str, Config] | None]  # the method and config that tuning found, if any
@@ -86,6 +88,9 @@ def lower(
                 stage = Stage.PREPARE if all(name in weights for name in inputs) else Stage.RUN
                 outputs = (f"{kernel.role}:{len(units)}",)
                 infos[outputs[0]] = kernel.epilogue.outputs[0]
+                if math.prod(infos[outputs[0]].buffer_shape) > MAX_ELEMENTS:
+                    name = " ".join([root.op.name, *map(repr, root.origins)])
+                    raise GraphError(f"{name}: too large: {kernel.role} would give over {MAX_ELEMENTS:,} elements")
                 if stage is Stage.PREPARE:
                     prepared[kernel, inputs] = len(units)
             units.append(Unit(f"{kernel.name}.{launched[kernel.name]}", stage, kernel, inputs, outputs, (index,)))
