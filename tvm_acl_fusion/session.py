@@ -104,8 +104,9 @@ class InferenceSession:
     ) -> Future[list[Any]]:
         """Queues a run on the session's own thread. Leave the tensors alone until the future is done."""
         # By process, because a forked child has none of its parent's threads.
-        background = self._background.setdefault(os.getpid(), ThreadPoolExecutor(1, "tvm-acl-fusion"))
-        return background.submit(self.run, output_names, dict(input_feed), out=out)
+        if (process := os.getpid()) not in self._background:
+            self._background.setdefault(process, ThreadPoolExecutor(1, "tvm-acl-fusion"))  # threads may race here
+        return self._background[process].submit(self.run, output_names, dict(input_feed), out=out)
 
     def loaded(self, input_feed: Mapping[str, Any]) -> LoadedModel:
         """The model as it is compiled for these inputs' shapes."""

@@ -20,6 +20,7 @@ from tvm_acl_fusion.errors import InputError
 VERSION = 1
 
 RecordsPath = str | os.PathLike[str]
+_FIELD_TYPES = {kind: typing.get_type_hints(kind) for kind in (CpuConfig, GpuConfig)}
 
 
 class Status(StrEnum):
@@ -89,7 +90,7 @@ class Record:
     def choice(self, is_gpu: bool) -> Choice | None:
         """None unless it is one choice, whose config this release has the fields for."""
         kind = GpuConfig if is_gpu else CpuConfig
-        hints = typing.get_type_hints(kind)
+        hints = _FIELD_TYPES[kind]
         match json.loads(self.choices):
             case [{"method": str(method), "config": dict(values)}] if all(
                 name in hints and _fits(value, hints[name]) for name, value in values.items()
