@@ -27,6 +27,18 @@ def shape_of(expr: Expr) -> Shape | None:
     return ints(shape.values)
 
 
+def static_shape(expr: Expr) -> Shape:
+    shape = shape_of(expr)
+    assert shape is not None
+    return shape
+
+
+def tensor_shapes(call: Expr) -> list[Shape | None]:
+    """Those of the call's result and operands, with the operands in a tuple counted one by one."""
+    operands = [part for arg in call.args for part in (arg.fields if isinstance(arg, ir.Tuple) else [arg])]
+    return [shape_of(expr) for expr in [call, *operands] if isinstance(expr.ty, relax.TensorType)]
+
+
 def dtype_of(expr: Expr) -> str:
     return str(expr.ty.dtype)
 

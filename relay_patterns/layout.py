@@ -26,6 +26,8 @@ from relay_patterns.blocks import (
     permutation_of,
     reads,
     shape_of,
+    static_shape,
+    tensor_shapes,
     traced,
     with_args,
 )
@@ -44,12 +46,6 @@ class _Placed:
     axes: Axes
 
 
-def _static(expr: Expr) -> Shape:
-    shape = shape_of(expr)
-    assert shape is not None
-    return shape
-
-
 def _sizes(shape: Shape, axes: Axes) -> Shape:
     return tuple(1 if axis is None else shape[axis] for axis in axes)
 
@@ -65,11 +61,11 @@ class _Propagator(Writer):
         self._made: dict[tuple[Expr, Shape, Shape], Expr] = {}
 
     def find(self, expr: Expr) -> _Placed:
-        return self.placed.get(expr) or _Placed(expr, tuple(range(len(_static(expr)))))
+        return self.placed.get(expr) or _Placed(expr, tuple(range(len(static_shape(expr)))))
 
     def place(self, expr: Expr, axes: Axes, reader: Expr) -> Expr:
         """The data of `expr` in the arrangement `axes`."""
-        placed, shape = self.find(expr), _static(expr)
+        placed, shape = self.find(expr), static_shape(expr)
         # First the wanted rank with the long axes in their present order, then the wanted order.
         present, wanted = _long_axes(shape, placed.axes), _long_axes(shape, axes)
         places = [i for i, axis in enumerate(axes) if axis in wanted]
@@ -78,25 +74,25 @@ class _Propagator(Writer):
             before[position] = axis
             order[axes.index(axis)] = position
         data, sizes = placed.data, _sizes(shape, tuple(before))
-        if sizes == _static(data) and present == wanted:
+        if sizes == static_shape(data) and present == wanted:
             return data
         if is_constant(data):
             return constant(data_of(data).reshape(sizes).transpose(order))
         key = (data, sizes, tuple(order))
         if key not in self._made:
-            data = data if sizes == _static(data) else self.emit(traced(R.reshape(data, sizes), reader))
+            data = data if sizes == static_shape(data) else self.emit(traced(R.reshape(data, sizes), reader))
             self._made[key] = data if present == wanted else self.emit(traced(R.permute_dims(data, order), reader))
         return self._made[key]
 
     def restore(self, var: relax.Var, reader: Expr) -> None:
         """Binds the model's own variable, for a reader that knows nothing of arrangements."""
         if var in self.placed and var not in self.values:
-            self.emit(self.place(var, tuple(range(len(_static(var)))), reader), var)
+            self.emit(self.place(var, tuple(range(len(static_shape(var)))), reader), var)
 
     def holding(self, expr: Expr, needed: Sequence[int]) -> Axes:
         """The present arrangement of `expr` if it has all these axes, or else the model's."""
         axes = self.find(expr).axes
-        return axes if set(needed) <= set(axes) else tuple(range(len(_static(expr))))
+        return axes if set(needed) <= set(axes) else tuple(range(len(static_shape(expr))))
 
     def result(self, new: Expr, old: Expr, axes: Axes) -> _Placed:
         return _Placed(self.emit(traced(new, old)), axes)
@@ -124,7 +120,7 @@ def _windowed(writer: _Propagator, call: Expr) -> _Placed | None:
 
 def _elementwise(writer: _Propagator, call: Expr) -> _Placed:
     """Follows its largest operand, and among equals one that is rearranged."""
-    shape = _static(call)
+    shape = static_shape(call)
     tensors = [arg for arg in call.args if isinstance(arg.ty, relax.TensorType)]
 
     def shifted(axes: Axes, by: int) -> Axes:
@@ -133,16 +129,16 @@ def _elementwise(writer: _Propagator, call: Expr) -> _Placed:
     def weight(arg: Expr) -> tuple[bool, int, bool]:
         return (
             not is_constant(arg),
-            math.prod(_static(arg)),
-            writer.find(arg).axes != tuple(range(len(_static(arg)))),
+            math.prod(static_shape(arg)),
+            writer.find(arg).axes != tuple(range(len(static_shape(arg)))),
         )
 
     lead = max(tensors, key=weight)
-    axes = shifted(writer.find(lead).axes, len(shape) - len(_static(lead)))
+    axes = shifted(writer.find(lead).axes, len(shape) - len(static_shape(lead)))
     if not set(_long_axes(shape, range(len(shape)))) <= set(axes):
         axes = tuple(range(len(shape)))
     args = [
-        writer.place(arg, shifted(axes, len(_static(arg)) - len(shape)), call) if shape_of(arg) else arg
+        writer.place(arg, shifted(axes, len(static_shape(arg)) - len(shape)), call) if shape_of(arg) else arg
         for arg in call.args
     ]
     for arg in args:
@@ -158,7 +154,7 @@ def _transpose(writer: _Propagator, call: Expr) -> _Placed:
 def _reshape(writer: _Propagator, call: Expr) -> _Placed:
     """Pairs up runs of axes that hold the same elements before and after, and keeps the runs in their present order."""
     x = call.args[0]
-    before, after, placed = _static(x), _static(call), writer.find(x)
+    before, after, placed = static_shape(x), static_shape(call), writer.find(x)
     old, new = _long_axes(before, range(len(before))), _long_axes(after, range(len(after)))
     if len(old) == len(new) and _sizes(before, tuple(old)) == _sizes(after, tuple(new)):
         renamed: dict[int | None, int] = dict(zip(old, new, strict=True))
@@ -179,9 +175,9 @@ def _reshape(writer: _Propagator, call: Expr) -> _Placed:
 def _concat(writer: _Propagator, call: Expr) -> _Placed | None:
     if not isinstance(call.args[0], ir.Tuple) or call.attrs.axis is None:
         return None
-    parts, shape = list(call.args[0].fields), _static(call)
+    parts, shape = list(call.args[0].fields), static_shape(call)
     axis = call.attrs.axis % len(shape)
-    lead = max(parts, key=lambda part: (not is_constant(part), math.prod(_static(part))))
+    lead = max(parts, key=lambda part: (not is_constant(part), math.prod(static_shape(part))))
     axes = writer.holding(lead, [axis])
     return writer.result(R.concat([writer.place(part, axes, call) for part in parts], axes.index(axis)), call, axes)
 
@@ -189,7 +185,7 @@ def _concat(writer: _Propagator, call: Expr) -> _Placed | None:
 def _along_axes(writer: _Propagator, call: Expr) -> _Placed | None:
     """Slices, pads, softmax and reductions work in any arrangement, once their axes are renumbered."""
     name, x = op_name(call), call.args[0]
-    rank = len(_static(x))
+    rank = len(static_shape(x))
     if name == "strided_slice":
         if not all(isinstance(arg, ir.Tuple) for arg in call.args[1:]):
             return None
@@ -234,9 +230,7 @@ _RULES: dict[str | None, Callable[[_Propagator, Expr], _Placed | None]] = {
 
 def _is_regular(call: Expr) -> bool:
     """Whether its tensors are all of known size, and none is empty."""
-    operands = [part for arg in call.args for part in (arg.fields if isinstance(arg, ir.Tuple) else [arg])]
-    shapes = [shape_of(expr) for expr in [call, *operands] if isinstance(expr.ty, relax.TensorType)]
-    return all(shape is not None and 0 not in shape for shape in shapes) and bool(shape_of(call))
+    return all(shape is not None and 0 not in shape for shape in tensor_shapes(call)) and bool(shape_of(call))
 
 
 def to_channels_last(block: relax.DataflowBlock) -> relax.DataflowBlock:

@@ -18,6 +18,8 @@ from relay_patterns.blocks import (
     permutation_of,
     reads,
     shape_of,
+    static_shape,
+    tensor_shapes,
 )
 from relay_patterns.canonical import RESHAPES
 from relay_patterns.table import Weights, read_call
@@ -95,8 +97,7 @@ class _Partitioner:
             return Declined("it moves no data, unless its result leaves the model")
         if op_name(call) == "permute_dims":
             return Declined("it changes the layout")
-        parts = [part for arg in call.args for part in (arg.fields if isinstance(arg, ir.Tuple) else [arg])]
-        if any(shape_of(expr) is None for expr in [call, *parts] if isinstance(expr.ty, relax.TensorType)):
+        if None in tensor_shapes(call):
             return Declined("its shapes are not known when compiling")
         reading = read_call(call)
         if isinstance(reading, Declined):
@@ -154,9 +155,7 @@ class _Partitioner:
 
 
 def _info(expr: Expr) -> TensorInfo:
-    shape = shape_of(expr)
-    assert shape is not None
-    return TensorInfo(shape, dtype_of(expr))
+    return TensorInfo(static_shape(expr), dtype_of(expr))
 
 
 def _view_of(call: Expr) -> TensorInfo | None:

@@ -9,6 +9,7 @@ from tvm import tirx
 
 from schedules.indexing import Expr, filled, lanes_of
 from schedules.keep import keep
+from schedules.tir import vector_type
 from schedules.vocabulary import Literal
 
 Let = Callable[[Expr], Expr]  # names a value, so that it is computed once
@@ -20,7 +21,7 @@ def select(condition: Expr, yes: Expr, no: Expr) -> Expr:
 
 
 def typed_like(value: Expr, dtype: str) -> str:
-    return dtype if lanes_of(value) == 1 else f"{dtype}x{lanes_of(value)}"
+    return vector_type(lanes_of(value), dtype)
 
 
 class Math:

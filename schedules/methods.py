@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from schedules import winograd
-from schedules.definitions.contraction import Convolution, contraction_of, needs_gathering
+from schedules.definitions.contraction import Contraction, Convolution, contraction_of, needs_gathering
 from schedules.indexing import ceil_div, round_up
 from schedules.kernel import Config, CpuConfig, Kernel, Problem
 from schedules.vocabulary import (
@@ -53,6 +53,11 @@ def check_method(problem: Problem, method: str) -> Declined | None:
     if scratch.get(method, 0) > MAX_ELEMENTS // 2:
         return Declined(f"{method} would need an auxiliary tensor of {scratch[method]:,} elements")
     return None
+
+
+def multiplied(problem: Problem, method: str, patch: int) -> Contraction:
+    """What the micro-kernel computes: with a Winograd patch, the products in the middle."""
+    return contraction_of(winograd.products(problem, patch) if patch else problem, method)
 
 
 def flops(kernel: Kernel) -> int:

@@ -49,14 +49,21 @@ def is_plain(function: tirx.PrimFunc) -> bool:
     return isinstance(function.body, s_tir.SBlockRealize) and plain(function.body.block.body, 0)
 
 
+def _by_kind(schedule: s_tir.Schedule, block: Expr) -> tuple[list[Expr], list[Expr]]:
+    """The block's own spatial and reducing loops, which are the innermost around it."""
+    axes = schedule.get(block).iter_vars
+    spatial: list[Expr] = []
+    reduced: list[Expr] = []
+    for loop, axis in zip(list(schedule.get_loops(block))[-len(axes) :], axes, strict=True):
+        (spatial if axis.iter_type == tirx.IterVar.DataPar else reduced).append(loop)
+    return spatial, reduced
+
+
 def _loops(schedule: s_tir.Schedule, block: Expr) -> tuple[list[Expr], list[Expr]]:
-    loops = list(schedule.get_loops(block))
-    if not loops:
+    if not schedule.get_loops(block):
         return [schedule.add_unit_loop(block)], []
-    kinds = [axis.iter_type == tirx.IterVar.DataPar for axis in schedule.get(block).iter_vars]
-    spatial = [loop for loop, is_spatial in zip(loops, kinds, strict=True) if is_spatial]
-    reduced = [loop for loop, is_spatial in zip(loops, kinds, strict=True) if not is_spatial]
-    return spatial or [schedule.add_unit_loop(loops[0])], reduced
+    spatial, reduced = _by_kind(schedule, block)
+    return spatial or [schedule.add_unit_loop(reduced[0])], reduced
 
 
 def split_into_stages(schedule: s_tir.Schedule) -> list[Stage]:
@@ -88,14 +95,10 @@ def _sizes(schedule: s_tir.Schedule, loops: list[Expr]) -> list[int]:
 
 def move_to_registers(schedule: s_tir.Schedule, block: Expr, loop: Expr, scope: str) -> tuple[list[Expr], list[Expr]]:
     """Computes a reduction under `loop`. Returns the spatial and the reducing loops that it has there."""
-    kinds = [axis.iter_type == tirx.IterVar.DataPar for axis in schedule.get(block).iter_vars]
     schedule.compute_at(block, loop, preserve_unit_loops=True)
     for buffer in range(len(schedule.get(block).writes)):
         schedule.set_scope(block, buffer, scope)
-    own = list(schedule.get_loops(block))[-len(kinds) :]
-    return [x for x, kind in zip(own, kinds, strict=True) if kind], [
-        x for x, kind in zip(own, kinds, strict=True) if not kind
-    ]
+    return _by_kind(schedule, block)
 
 
 def split_rows(schedule: s_tir.Schedule) -> tuple[list[Expr], Expr, Expr]:

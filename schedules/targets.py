@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+CACHE_LINE = 16  # float32 values
+
 
 @dataclass(frozen=True)
 class CpuTarget:

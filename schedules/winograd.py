@@ -14,6 +14,7 @@ from schedules.definitions.contraction import pixel_offset, window_axes
 from schedules.indexing import Expr, all_of, ceil_div, filled, guarded, lanes_of, unravel, within
 from schedules.keep import keep
 from schedules.kernel import Kernel, Problem
+from schedules.targets import CACHE_LINE
 from schedules.tir import Argument, let, when
 from schedules.vocabulary import ChannelView, MatMul, TensorInfo
 
@@ -24,7 +25,6 @@ _POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 0.75, -0.75, 1.5, -1.5)}
 
 
 PATCHES = (4, 3, 2)
-_LINE = 16  # float32 values in a cache line
 
 
 def _input_matrix(patch: int) -> Matrix:
@@ -59,7 +59,7 @@ def products(problem: Problem, patch: int, patches: int | None = None, padded: b
     depth, columns, dtype = problem.inputs[0].shape[3], problem.output.shape[3], problem.output.dtype
 
     def transformed(width: int) -> TensorInfo:
-        view = ChannelView(0, (ceil_div(width, _LINE) | 1) * _LINE) if padded else None
+        view = ChannelView(0, (ceil_div(width, CACHE_LINE) | 1) * CACHE_LINE) if padded else None
         return TensorInfo((points, patches, width), dtype, (1, 0, 2), view)
 
     return Problem(MatMul(), (transformed(depth), TensorInfo((points, depth, columns), dtype)), transformed(columns))

@@ -163,10 +163,9 @@ def costs(job: Job, folder: Path) -> None:
 def _describe(argument: str) -> tuple[Path, str, tuple[int, ...]]:
     from tvm_acl_fusion.frontend import read_model, signature
 
-    path, _, sizes = argument.partition(".onnx@")
-    model = Path(path + ".onnx" * bool(sizes))
+    model, given = engines.model_and_shape(argument)
     (spec,) = signature(read_model(model)).inputs
-    shape: Any = tuple(map(int, sizes.split("x"))) if sizes else spec.shape
+    shape: Any = given or spec.shape
     return model, spec.name, shape
 
 

@@ -14,6 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+from engines import model_and_shape
 
 import tvm_acl_fusion as acl
 from schedules.vocabulary.elementwise import ARITY
@@ -23,16 +24,10 @@ from tvm_acl_fusion.measuring import TOLERANCE, random_inputs, relative_error
 
 
 def check(argument: str, target: str, folder: Path) -> bool:
-    path, _, sizes = argument.partition(".onnx@")
-    model = (
-        Path(path + ".onnx" * bool(sizes)).read_bytes()
-        if ".onnx" in argument
-        else sample_model(path).SerializeToString()
-    )
+    path, shape = model_and_shape(argument)
+    model = path.read_bytes() if ".onnx" in argument else sample_model(argument).SerializeToString()
     oracle = open_oracle(model)
-    compiled = acl.compile(
-        model, target, {oracle.get_inputs()[0].name: tuple(map(int, sizes.split("x")))} if sizes else None
-    )
+    compiled = acl.compile(model, target, {oracle.get_inputs()[0].name: shape} if shape else None)
     session = acl.InferenceSession(compiled)
     feeds = random_inputs(session.get_inputs())
     compiled.save(folder / "model.so")

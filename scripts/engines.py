@@ -30,6 +30,12 @@ class Job:
         return {self.input: np.random.default_rng(0).standard_normal(self.shape, np.float32)}
 
 
+def model_and_shape(argument: str) -> tuple[Path, tuple[int, ...] | None]:
+    """Reads MODEL.onnx[@1x3x224x224]."""
+    path, _, sizes = argument.partition(".onnx@")
+    return (Path(f"{path}.onnx"), tuple(map(int, sizes.split("x")))) if sizes else (Path(path), None)
+
+
 def ours(job: Job, tuned: bool = False, fused: bool = True, on_device: bool = True) -> Run:
     import tvm
 

@@ -8,7 +8,7 @@ from schedules.cpu.rows import span_runs
 from schedules.definitions.contraction import Contraction, Convolution, contraction_of
 from schedules.indexing import ceil_div, round_up
 from schedules.kernel import CpuConfig, Problem
-from schedules.methods import check_method
+from schedules.methods import check_method, multiplied
 from schedules.targets import CpuTarget
 from schedules.vocabulary import Declined, DepthwiseConv2d
 
@@ -144,7 +144,7 @@ def alternatives(problem: Problem, method: str, target: CpuTarget) -> Iterator[C
         ranked += [(rank, form)] * bool(form.patch)
         if form.plain_weights:
             continue
-        contraction = contraction_of(winograd.products(problem, form.patch) if form.patch else problem, method)
+        contraction = multiplied(problem, method, form.patch)
         for place, (_, tiles) in enumerate(_estimates(contraction, method, target)[:16]):
             own = ceil_div(form.band, tiles.m0) or tiles.block
             for nth, block in enumerate(dict.fromkeys([own, 1, 4 * own, ceil_div(own, 2)])):

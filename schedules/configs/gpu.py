@@ -11,7 +11,7 @@ from schedules.gpu.contraction import local_floats
 from schedules.gpu.opencl import VECTOR
 from schedules.indexing import ceil_div
 from schedules.kernel import GpuConfig, Problem
-from schedules.methods import check_method
+from schedules.methods import check_method, multiplied
 from schedules.targets import GpuTarget
 from schedules.vocabulary import Declined, DepthwiseConv2d
 
@@ -48,7 +48,7 @@ def config(problem: Problem, method: str, target: GpuTarget) -> GpuConfig:
     if isinstance(problem.op, DepthwiseConv2d):
         return _depthwise(problem, target)
     patch = _patch(problem) if method == "winograd" else 0
-    contraction = contraction_of(winograd.products(problem, patch) if patch else problem, method)
+    contraction = multiplied(problem, method, patch)
     tiles = staged.ranked(contraction, target)[0] if target.local_memory else _in_registers(contraction, method, target)
     return replace(tiles, patch=patch)
 
@@ -99,7 +99,7 @@ def alternatives(problem: Problem, method: str, target: GpuTarget) -> Iterator[G
         return
     ranked = []
     for patch in winograd.PATCHES if method == "winograd" else (0,):
-        contraction = contraction_of(winograd.products(problem, patch) if patch else problem, method)
+        contraction = multiplied(problem, method, patch)
         if target.local_memory:
             best = staged.ranked(contraction, target)[:60]
             # A cache can serve as well as staging, and needs no barriers.
@@ -119,7 +119,7 @@ def check(problem: Problem, method: str, config: GpuConfig, target: GpuTarget) -
     if isinstance(problem.op, DepthwiseConv2d):
         lanes = _widest_depthwise(problem)
         return Declined(f"n0 must divide {lanes}") if lanes % config.n0 else None
-    contraction = contraction_of(winograd.products(problem, config.patch) if config.patch else problem, method)
+    contraction = multiplied(problem, method, config.patch)
     if config.n0 not in (1, 2, 4, 8, 16) or config.m0 * config.n0 > 128 or config.k0 > 32:
         return Declined("n0 must be a power of two up to 16, the tile at most 128 values, and k0 at most 32")
     if config.staged and (config.n0 % VECTOR or config.k0 % VECTOR):

@@ -18,6 +18,7 @@ from schedules.cpu.rows import row_spans, window_rows
 from schedules.definitions.contraction import Contraction, Convolution, pixel_offset
 from schedules.indexing import Expr, ceil_div, unravel
 from schedules.kernel import CpuConfig
+from schedules.targets import CACHE_LINE
 from schedules.tir import Array, Tile, let, loop, pragma, run, tile_sizes, when
 
 # TIR cannot choose between two pointers. LLVM inlines this.
@@ -27,7 +28,6 @@ define ptr @choose_pointer(i1 %condition, ptr %yes, ptr %no) {
   ret ptr %chosen
 }
 """
-_CACHE_LINE = 16  # float32 values
 
 
 def prefetch(array: Array, index: Expr) -> None:
@@ -99,7 +99,7 @@ class Nest:
         block = min(self.config.block, tiles)
         panels, depth = ceil_div(contraction.columns, n0), contraction.taps * contraction.depth
         sizes = (ceil_div(tiles, block), contraction.groups, panels, block)
-        self._prefetch_step = ceil_div(n0, block) if block * _CACHE_LINE >= n0 else 0
+        self._prefetch_step = ceil_div(n0, block) if block * CACHE_LINE >= n0 else 0
         with loop(math.prod(sizes), "item", parallel=self.parallel) as item:
             outer, group, panel, inner = (let(digit) for digit in unravel(item, sizes))
             tile, start = let(outer * block + inner, "tile"), let((group * panels + panel) * (depth * n0), "panel")

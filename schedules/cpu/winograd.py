@@ -12,6 +12,7 @@ from schedules.cpu.contraction import prefetch
 from schedules.definitions.contraction import MatrixProduct
 from schedules.indexing import ceil_div, unravel
 from schedules.kernel import CpuConfig, Kernel
+from schedules.targets import CACHE_LINE
 from schedules.tir import Argument, Tile, let, loop, scratch, tile_sizes
 from schedules.vocabulary import Epilogue
 
@@ -58,7 +59,7 @@ def multiply_by_plain_weights(kernel: Kernel, backend: Backend, arguments: Seque
                 tile = Tile(side * count, 1, lanes)
                 with loop(depth, "k") as k:
                     ahead = (panel + 1) * panel_size + ((group * side + i) * depth + k) * step
-                    for line in range(0, step, 16):
+                    for line in range(0, step, CACHE_LINE):
                         prefetch(weights, ahead + line)
                     first = panel * panel_size + k * lanes
                     taps = [

@@ -18,6 +18,11 @@ Element = Callable[..., Expr]  # a value from its index
 _maximum = te.comm_reducer(lambda a, b: tirx.Max(a, b), lambda dtype: tirx.const(-math.inf, dtype), name="maximum")
 
 
+def _reducer(kind: str) -> tuple[Callable[..., Expr], float]:
+    """How to combine values, and the value that changes nothing. An average is a sum, divided later."""
+    return (_maximum, -math.inf) if kind == "max" else (te.sum, 0.0)
+
+
 class Operands:
     """A kernel's TE placeholders, read by logical index with broadcasting."""
 
@@ -73,7 +78,7 @@ def pool(operands: Operands) -> Element:
     op, (height, width) = problem.op, window_axes(problem)
     assert isinstance(op, Pool2d)
     r, s = te.reduce_axis((0, height.kernel), "r"), te.reduce_axis((0, width.kernel), "s")
-    combine, neutral = (_maximum, -math.inf) if op.kind == "max" else (te.sum, 0.0)
+    combine, neutral = _reducer(op.kind)
 
     def window(n: Expr, output_y: Expr, output_x: Expr, c: Expr) -> Expr:
         y, x = height.source(output_y, r), width.source(output_x, s)
@@ -105,7 +110,7 @@ def _reduce_chunks(operands: Operands, chunks: int) -> Element:
     count = math.prod(sizes)
     length = ceil_div(count, chunks)
     k = te.reduce_axis((0, length), "k")
-    combine, neutral = (_maximum, -math.inf) if op.kind == "max" else (te.sum, 0.0)
+    combine, neutral = _reducer(op.kind)
 
     def chunk(nth: Expr, *index: Expr) -> Expr:
         flat = nth * length + k
@@ -124,7 +129,7 @@ def reduce(operands: Operands) -> Element:
         return lambda *index: whole(0, *index)
     assert isinstance(kernel.problem.op, Reduce)
     k = te.reduce_axis((0, kernel.inputs[0].shape[0]), "k")
-    combine = _maximum if kernel.problem.op.kind == "max" else te.sum
+    combine, _ = _reducer(kernel.problem.op.kind)
     return te.compute(kernel.problem.output.shape, lambda *i: combine(operands.read(0, k, *i), k), "total")
 
 

@@ -7,6 +7,7 @@ from schedules.vocabulary.elementwise import check_types
 from schedules.vocabulary.tensors import MAX_ELEMENTS, Declined, Operator, TensorInfo, broadcast
 
 Pair = tuple[int, int]
+RESIZE_COORDINATES = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
 
 
 def _check(inputs: Sequence[TensorInfo], ranks: Sequence[int | None]) -> Declined | None:
@@ -23,6 +24,15 @@ def _image(x: TensorInfo, size: Sequence[int], channels: int) -> TensorInfo | De
     if min(size) < 1:
         return Declined(f"impossible shapes: no output pixel is left of {x}")
     return TensorInfo((x.shape[0], *size, channels), x.dtype)
+
+
+def window_positions(size: int, span: int, stride: int, before: int, after: int, ceil_mode: bool) -> int:
+    """How many places a window `span` wide takes along an axis with this padding."""
+    room = before + size + after - span
+    if not ceil_mode:
+        return room // stride + 1
+    last = -(-room // stride)
+    return last + (last * stride < before + size)  # no window starts in the padding at the end
 
 
 @dataclass(frozen=True)
@@ -43,12 +53,8 @@ class Window:
 
     def positions(self, axis: int, size: int, kernel: int, ceil_mode: bool = False) -> int:
         """The output's size along `axis`."""
-        stride, before = self.stride[axis], self.padding[axis]
-        room = size + before + self.padding[axis + 2] - self.span(axis, kernel)
-        if not ceil_mode:
-            return room // stride + 1
-        last = -(-room // stride)
-        return last + (last * stride < size + before)  # no window starts in the padding at the end
+        before, after = self.padding[axis::2]
+        return window_positions(size, self.span(axis, kernel), self.stride[axis], before, after, ceil_mode)
 
 
 @dataclass(frozen=True)
@@ -178,7 +184,7 @@ class Resize(Operator):
             return declined
         for value, known in [
             (self.mode, ("nearest", "linear")),
-            (self.coordinates, ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")),
+            (self.coordinates, RESIZE_COORDINATES),
             (self.rounding, ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")),
         ]:
             if value not in known:

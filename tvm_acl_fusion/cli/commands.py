@@ -20,6 +20,7 @@ from tvm_acl_fusion.cli.options import (
     Target,
     Threads,
     Tracker,
+    check_output,
     parse_shapes,
     write_text,
 )
@@ -54,7 +55,6 @@ def compile(
     records: Records = None,
 ) -> None:
     """Compile an ONNX model into one file."""
-    from tvm_acl_fusion.cli.options import check_output
     from tvm_acl_fusion.compiler.model import compile
 
     check_output(output, model, records)
@@ -95,7 +95,6 @@ def run(
 ) -> None:
     """Run a model, and print its outputs' ranges and its latency."""
     from tvm_acl_fusion.cli import places, running
-    from tvm_acl_fusion.cli.options import check_output
     from tvm_acl_fusion.precision import check_precision
     from tvm_acl_fusion.rpc.link import Site
 
@@ -138,7 +137,6 @@ def explain(
     """Show what fuses, how, and why the rest does not."""
     from tvm_acl_fusion.cli import explaining
     from tvm_acl_fusion.cli.drawing import draw
-    from tvm_acl_fusion.cli.options import check_output
     from tvm_acl_fusion.precision import check_precision
 
     check_precision(precision)
@@ -176,7 +174,6 @@ def tune(
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="When a candidate counts as hung.")] = 30,
 ) -> None:
     """Search each layer's method and tiles on the device."""
-    from tvm_acl_fusion.cli.options import check_output
     from tvm_acl_fusion.tuning.tuner import tune
 
     check_output(records, model)

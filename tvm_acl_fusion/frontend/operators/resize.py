@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import relax
 
+from schedules.vocabulary.operators import RESIZE_COORDINATES
 from tvm_acl_fusion.frontend import dtypes
 from tvm_acl_fusion.frontend.limits import checked_shape, require
 from tvm_acl_fusion.frontend.node import Node
 from tvm_acl_fusion.frontend.primitives import along, reduce, take
 from tvm_acl_fusion.frontend.tensor import Tensor, constant, derive, where
-
-_FUSED_COORDINATES = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
 
 
 @dataclass(frozen=True)
@@ -135,7 +134,7 @@ def resize(node: Node) -> Tensor:
         and shape[:2] == x.shape[:2]
         and shape != x.shape
         and all(axis.length == axis.output for axis in axes)
-        and mode in _FUSED_COORDINATES
+        and mode in RESIZE_COORDINATES
         and node["mode"] != "cubic"
         and (roundings[2] == roundings[3] if is_nearest else not (shrinks and node.get("antialias")))
     ):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from schedules.vocabulary.operators import window_positions
 from tvm_acl_fusion.frontend.limits import MAX_ELEMENTS, checked_shape, require
 from tvm_acl_fusion.frontend.node import Node
 
@@ -27,11 +28,7 @@ class Slide:
 
     @property
     def output(self) -> int:
-        room = self.begin + self.size + self.end - self.extent
-        if not self.ceil_mode:
-            return room // self.stride + 1
-        steps = -(-room // self.stride)
-        return steps + (steps * self.stride < self.begin + self.size)  # No window starts past the input.
+        return window_positions(self.size, self.extent, self.stride, self.begin, self.end, self.ceil_mode)
 
     def taps_within(self, low: int, high: int) -> np.ndarray:
         """For each output, how many of the window's taps fall in `[low, high)`."""
