@@ -94,6 +94,18 @@ def test_indices_that_wrap_around_are_not_miscompiled(target):
     assert_close(run(lambda builder, x: builder.call_te(shift, x), target, x)[0], expected)
 
 
+def test_a_long_chain_that_tvm_fuses_gets_a_short_kernel_name(target):
+    """PoCL makes a file's name of a kernel's, and aborts if that is too long."""
+
+    def chain(builder, x):
+        for _ in range(60):
+            x = builder.emit(relax.op.floor(x))
+        return x
+
+    x = random(4, 5)
+    np.testing.assert_array_equal(run(chain, target, x)[0], np.floor(x))
+
+
 def test_the_rest_is_parallel_and_vectorised_or_bound():
     def script(target):
         builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType((256, 256), "float32"))

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import tvm
-from tvm import relax, tirx
+import tvm_ffi
+from tvm import ir, relax, tirx
 from tvm.relax.backend.cpu_generic import pipeline as stock
 
 from schedules.generate import backend_for, generate
@@ -17,6 +18,23 @@ from tvm_acl_fusion.compiler.lock import one_at_a_time
 from tvm_acl_fusion.compiler.targets import Machine
 from tvm_acl_fusion.compiler.tir_passes import pipeline_name
 from tvm_acl_fusion.errors import TargetError
+
+_LONGEST_NAME = 64  # PoCL names files after kernels, and aborts where a name is too long for that
+
+
+def _with_short_names(module: tvm.IRModule) -> tvm.IRModule:
+    """TVM names a fused function after every operator in it. Public functions keep their names."""
+    names: dict[ir.GlobalVar, ir.GlobalVar] = {}
+    for old, function in module.functions_items():
+        if len(old.name_hint) > _LONGEST_NAME and "global_symbol" not in function.attrs:
+            name = f"{old.name_hint[: _LONGEST_NAME - 8]}_{len(names)}"
+            names[old] = ir.GlobalVar(name)
+            relax.expr._update_type(names[old], old.ty)  # private to TVM
+    if not names:
+        return module
+    rename = (ir.GlobalVar, lambda old: names.get(old, old))
+    functions = {names.get(old, old): tvm_ffi.structural_map(body, rename) for old, body in module.functions_items()}
+    return tvm.IRModule(functions, module.attrs, module.global_infos)
 
 
 @one_at_a_time()
@@ -35,7 +53,7 @@ def lower_the_rest(module: tvm.IRModule, machine: Machine) -> tvm.IRModule:
                 passes.DeadCodeElimination(),
             ]
         )(module)
-    backend = backend_for(machine.kernels)
+    module, backend = _with_short_names(module), backend_for(machine.kernels)
     for name, function in module.functions_items():
         if isinstance(function, tirx.PrimFunc) and not function.attrs.get("tirx.is_scheduled"):
             module[name] = backend.schedule(function)
