@@ -18,7 +18,7 @@ from tvm_acl_fusion.runtime.profile import KernelTime
 from tvm_acl_fusion.tuning import building, trials
 from tvm_acl_fusion.tuning.layers import layer_seconds
 from tvm_acl_fusion.tuning.records import Choice
-from tvm_acl_fusion.tuning.search import propose
+from tvm_acl_fusion.tuning.search import propose, rematches
 
 
 def test_through_a_server(target, tmp_path, monkeypatch):
@@ -138,6 +138,14 @@ def test_the_search_finds_what_the_order_hides():
         assert len(set(picks) - set(ratios)) == 6
         ratios |= {choice: ratio(choice) for choice in picks}
     assert min(ratios.values()) == min(map(ratio, space))
+
+
+def test_runners_up_race_again_until_they_have_lost_often():
+    best, close, further, hopeless, failed = (Choice("gemm", CpuConfig(m0, 16)) for m0 in range(1, 6))
+    ratios = {best: 0.5, close: 0.51, further: 0.6, hopeless: 0.7, failed: None}
+    assert rematches(ratios, {}, {best}, 5) == [close, further]
+    assert rematches(ratios, {close: 4}, {best}, 1) == [further]
+    assert rematches(ratios, {close: 5, further: 3}, {best}, 5) == []
 
 
 def test_a_model_with_nothing_to_tune(tmp_path):

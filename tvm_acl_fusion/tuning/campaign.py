@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tvm_acl_fusion.tuning import records
 from tvm_acl_fusion.tuning.layers import Layer
 from tvm_acl_fusion.tuning.records import Choice, Record, RecordsPath, Status
-from tvm_acl_fusion.tuning.search import propose
+from tvm_acl_fusion.tuning.search import propose, rematches
 from tvm_acl_fusion.tuning.trials import Results, Trials
 
 log = logging.getLogger(__package__)
@@ -111,14 +111,18 @@ class Campaign:
 
     def _pick(self, layer: Layer) -> list[Choice]:
         ratios = {layer.default: 1.0} | {choice: record.ratio for choice, record in layer.history.latest.items()}
-        picks = propose(layer.space, ratios, layer.taken, self._trials.batch_size(layer))
+        size = self._trials.batch_size(layer)
+        again = rematches(ratios, layer.races, {layer.best, *layer.taken}, size // 3) if layer.is_visited else []
+        picks = propose(layer.space, ratios, layer.taken, size - len(again))
+        picks += again * bool(picks)
+        layer.races.update(picks)
         # A record may be older than this release's kernels, so it must beat their default again.
         return picks if layer.is_visited or layer.best == layer.default else [layer.default, *picks]
 
     def _record(self, layer: Layer, holder: Choice, holder_ratio: float, results: Results) -> None:
         entries = []
         for choice, outcome in results.items():
-            self.tried += choice != holder
+            self.tried += choice != holder and layer.races[choice] <= 1
             if outcome.fault and choice == layer.default:
                 log.warning("Gave up on %s, whose default is at fault: %s", layer, outcome.fault)
                 layer.is_done = True

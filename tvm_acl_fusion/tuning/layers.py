@@ -29,6 +29,7 @@ class Layer:
     groups: list[int] = field(default_factory=list)
     seconds: float = 0  # of all its groups, inside the model, with its best so far
     taken: set[Choice] = field(default_factory=set)  # being built or measured
+    races: Counter[Choice] = field(default_factory=Counter)  # that each has entered as a challenger
     is_visited: bool = False
     is_done: bool = False
 

@@ -19,6 +19,8 @@ _LAST_IN_ORDER = 0.15  # how much slower than a method's first config its last i
 _HOPELESS = 0.6  # anything this far behind the best says no more than that
 _DARING = 2.0  # standard deviations by which a candidate is hoped to beat its forecast
 _REACH = 4.0  # configs this far apart, by `_distances`, say little about each other
+_SECOND_CHANCE = 1.3  # other load on a device can put the fastest choice this far behind for a while
+_EACH_DEFEAT = 1.08  # how much further behind a choice is taken to be for each race that it has lost
 
 
 def _distances(choices: Sequence[Choice]) -> np.ndarray:
@@ -65,3 +67,13 @@ def propose(
         picks.append(space[i])
         observe(i, mean[i])  # as if it came out as expected, so that the next pick is not its twin
     return picks
+
+
+def rematches(
+    ratios: Mapping[Choice, float | None], races: Mapping[Choice, int], taken: Collection[Choice], count: int
+) -> list[Choice]:
+    """The runners-up that most deserve another race, so that no single race decides against a choice for good."""
+    timed = {choice: ratio for choice, ratio in ratios.items() if ratio}
+    limit = _SECOND_CHANCE * min(timed.values(), default=1.0)
+    standing = {choice: ratio * _EACH_DEFEAT ** max(races.get(choice, 0) - 1, 0) for choice, ratio in timed.items()}
+    return sorted((c for c in timed if c not in taken and standing[c] < limit), key=standing.__getitem__)[:count]
