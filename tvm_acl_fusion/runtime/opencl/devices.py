@@ -25,6 +25,7 @@ class Device:
     compute_units: int
     work_group: int
     local_memory: int
+    capability: int = 0  # NVIDIA's compute capability, such as 90
 
 
 @functools.cache
@@ -44,10 +45,10 @@ def list_devices() -> list[Device]:
     except RuntimeError as error:
         raise TargetError(str(error)) from None
     devices = []
-    for index, (platform, kind) in enumerate(rows):
+    for index, (platform, kind, capability) in enumerate(rows):
         device = tvm.opencl(index)
         limits = device.multi_processor_count, device.max_threads_per_block, device.max_shared_memory_per_block
-        devices.append(Device(index, str(device.device_name), str(platform), str(kind), *limits))
+        devices.append(Device(index, str(device.device_name), str(platform), str(kind), *limits, int(capability)))
     return devices
 
 

@@ -99,12 +99,13 @@ class Timer final : public runtime::TimerNode {
   std::chrono::steady_clock::time_point start_, stop_;
 };
 
-// Each device's platform and kind, which TVM's attributes do not cover.
+// Each device's platform, kind and capability, which TVM's attributes do not cover.
 ffi::Array<ffi::Array<ffi::String>> ListDevices() {
   ffi::Array<ffi::Array<ffi::String>> rows;
   for (const auto& device : Devices()) {
     auto type = device->Ask<uint64_t>(kDeviceType);
-    rows.push_back({device->PlatformName(), type & kTypeGpu ? "GPU" : type & kTypeCpu ? "CPU" : "accelerator"});
+    const char* kind = type & kTypeGpu ? "GPU" : type & kTypeCpu ? "CPU" : "accelerator";
+    rows.push_back({device->PlatformName(), kind, std::to_string(device->Capability())});
   }
   return rows;
 }

@@ -16,6 +16,7 @@ using Status = int32_t;
 constexpr uint32_t kPlatformName = 0x0902;
 constexpr uint32_t kDeviceType = 0x1000, kComputeUnits = 0x1002, kMaxWorkGroupSize = 0x1004, kGlobalMemory = 0x101F,
                    kLocalMemory = 0x1023, kDeviceName = 0x102B, kDriverVersion = 0x102D, kDeviceVersion = 0x102F;
+constexpr uint32_t kExtensions = 0x1030, kNvidiaMajor = 0x4000, kNvidiaMinor = 0x4001;
 constexpr uint32_t kBinarySizes = 0x1165, kBinaries = 0x1166, kBuildLog = 0x1183, kKernelWorkGroupSize = 0x11B0;
 constexpr uint32_t kCommandStart = 0x1282, kCommandEnd = 0x1283;
 constexpr uint64_t kTypeCpu = 2, kTypeGpu = 4, kTypeAll = 0xFFFFFFFF, kReadWrite = 1, kQueueProfiling = 2;
@@ -85,6 +86,11 @@ class Device {
   }
   std::string Text(uint32_t what) const;
   std::string PlatformName() const;
+  // NVIDIA's compute capability, such as 90, which says what PTX a kernel may hold. 0 for other devices.
+  uint32_t Capability() const {
+    if (Text(kExtensions).find("cl_nv_device_attribute_query") == std::string::npos) return 0;
+    return 10 * Ask<uint32_t>(kNvidiaMajor) + Ask<uint32_t>(kNvidiaMinor);
+  }
 
   Handle context();
   // One in-order queue for all threads, so a buffer may be reused as soon as its last reader is enqueued.

@@ -132,6 +132,8 @@ class Module final : public ffi::ModuleObj {
     std::istringstream chunk(code_.substr(start, code_.find(marker, start + 1) - start));
     std::string source;
     for (std::string line; std::getline(chunk, line);) {
+      // TVM asks for cl_khr_fp16 as soon as it sees a pointer to halves, which every device can load and store.
+      if (line.rfind("#error \"Half precision", 0) == 0) continue;
       if (line.rfind("__kernel ", 0) != 0 || line.back() != ';') source += line + '\n';
     }
     return source;

@@ -80,7 +80,8 @@ void Program::Build(Device& device, const std::string& source, const std::vector
   Status status;
   program_ = cl().CreateProgramWithSource(device.context(), 1, &text, nullptr, &status);
   Check(status, "making a program");
-  status = cl().BuildProgram(program_, 1, &device.id, "-w", nullptr, nullptr);
+  std::string options = "-w -D NVIDIA_SM=" + std::to_string(device.Capability());
+  status = cl().BuildProgram(program_, 1, &device.id, options.c_str(), nullptr, nullptr);
   if (status != 0) {
     std::string log = ReadText([&](size_t n, void* to, size_t* size) {
       return cl().GetProgramBuildInfo(program_, device.id, kBuildLog, n, to, size);
