@@ -43,6 +43,11 @@ def dtype_of(expr: Expr) -> str:
     return str(expr.ty.dtype)
 
 
+def is_float(expr: Expr) -> bool:
+    """Of the floats that kernels take."""
+    return dtype_of(expr) in ("float32", "float16")
+
+
 def ints(values: Iterable[Expr]) -> tuple[int, ...]:
     return tuple(int(value) for value in values)
 

@@ -18,6 +18,7 @@ from relay_patterns.blocks import (
     dtype_of,
     ints,
     is_constant,
+    is_float,
     is_output,
     op_name,
     permutation_of,
@@ -68,7 +69,11 @@ class _Rewriter(Writer):
 
 
 def _fold_rearrangement(writer: _Rewriter, call: Expr, match: Match) -> Expr | None:
-    if not is_constant(call.args[0]) or (shape := shape_of(call)) is None:
+    if (shape := shape_of(call)) is None:
+        return None
+    if op_name(cast := writer.value_of(call.args[0])) == "astype" and is_constant(cast.args[0]):
+        return with_args(cast, [writer.rewrite(with_args(call, [cast.args[0], *call.args[1:]]))])  # integer weights
+    if not is_constant(call.args[0]):
         return None
     data = data_of(call.args[0])
     if op_name(call) in RESHAPES:
@@ -138,7 +143,7 @@ def _absorb_pad(writer: _Rewriter, call: Expr, match: Match) -> Expr | None:
 def _to_two_dimensions(writer: _Rewriter, call: Expr, match: Match) -> Expr | None:
     """A 1-D conv or pool is a 2-D one on an image one pixel high."""
     settings, shape = window_attributes(call), shape_of(call)
-    if shape is None or dtype_of(call) != "float32" or any(shape_of(arg) is None for arg in call.args):
+    if shape is None or not is_float(call) or any(shape_of(arg) is None for arg in call.args):
         return None
     args = []
     for arg, layout in zip(call.args, [name for name in settings if name.endswith("layout")], strict=False):

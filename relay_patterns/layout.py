@@ -18,9 +18,9 @@ from relay_patterns.blocks import (
     attributes,
     constant,
     data_of,
-    dtype_of,
     ints,
     is_constant,
+    is_float,
     is_output,
     op_name,
     permutation_of,
@@ -109,7 +109,7 @@ def _windowed(writer: _Propagator, call: Expr) -> _Placed | None:
     else:
         settings, operator = window_attributes(call), getattr(R.nn, name.removeprefix("nn."))
     layouts = {key: str(value) for key, value in settings.items() if key in ("layout", "data_layout", "out_layout")}
-    if len(set(layouts.values())) > 1 or dtype_of(x) != "float32" or len(layout := layouts.popitem()[1]) != 4:
+    if len(set(layouts.values())) > 1 or not is_float(x) or len(layout := layouts.popitem()[1]) != 4:
         return None
     axes = tuple(layout.index(axis) for axis in "NHWC")
     settings |= {key: "NHWC" for key in ("layout", "data_layout", "out_layout") if key in settings}

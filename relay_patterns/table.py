@@ -127,7 +127,7 @@ def _simple(name: str, *literals: float) -> Callable[[Expr], Reading]:
     return lambda call: (Elementwise(name), [*call.args, *map(Literal.of, literals)])
 
 
-_SAME_NAME = ("add", "abs", "sqrt", "exp", "log", "erf", "tanh", "sigmoid", "where", "equal", "not_equal")
+_SAME_NAME = ("add", "abs", "round", "sqrt", "exp", "log", "erf", "tanh", "sigmoid", "where", "equal", "not_equal")
 SIMPLE_OPERATORS: dict[str, Callable[[Expr], Reading | Declined]] = {
     **{name: _simple(name) for name in (*_SAME_NAME, "less", "less_equal", "greater", "greater_equal")},
     **{f"nn.{name}": _simple(name) for name in ("relu", "silu", "gelu", "gelu_tanh")},
@@ -178,4 +178,4 @@ def read_call(call: Expr) -> Reading | Declined:
     if name not in ROOTS:
         return Declined("no fused kernel computes it")
     root = ROOTS[name]
-    return root.read(call) if root.pattern.match(call) else Declined(f"its kernel needs float32 and {root.needs}")
+    return root.read(call) if root.pattern.match(call) else Declined(f"its kernel needs floats and {root.needs}")

@@ -10,7 +10,8 @@ from schedules.definitions.contraction import Axis, Contraction, broadcast_strid
 from schedules.indexing import Expr, offset_of
 from schedules.kernel import Config
 from schedules.math import Math
-from schedules.tir import Argument
+from schedules.storage import widen
+from schedules.tir import Argument, Multiplier, let
 from schedules.vocabulary import Epilogue
 
 Rows = Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]  # like `Contraction.row`
@@ -39,19 +40,29 @@ class Factors(NamedTuple):
 
     source: Argument
     weights: Argument
-    table: Rows | None  # finds the source's rows in place of the contraction's own arithmetic
-    zeros: Argument | None  # a row to read for padding, where the back end asks for one
+    table: Rows | None = None  # finds the source's rows in place of the contraction's own arithmetic
+    zeros: Argument | None = None  # a row to read for padding, where the back end asks for one
+    padding: int = 0  # the word that stands for zeros
+    result: Callable[[Expr, Expr, Expr], Expr] = lambda sums, group, column: sums  # the root's value for whole sums
 
 
 class Backend(ABC):
     math: type[Math]
 
     @abstractmethod
+    def fetch(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
+        """`lanes` values as they are stored, from a column that is a multiple of `lanes`."""
+
     def load(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
-        """`lanes` values, from a column that is a multiple of `lanes`."""
+        """The same, in the type that kernels compute in."""
+        return widen(self.fetch(tensor, offset, lanes, stride), tensor.info, self.math(let))
 
     @abstractmethod
     def store(self, tensor: Argument, offset: Expr, value: Expr) -> None: ...
+
+    @abstractmethod
+    def multiplier(self, dot: str) -> Multiplier:
+        """For one of `schedules.dots`, or for float32."""
 
     @abstractmethod
     def evaluate(self, epilogue: Epilogue, root: Expr, inputs: Sequence[Expr]) -> list[Expr]:

@@ -13,8 +13,10 @@ from tvm import tirx
 
 from schedules.backend import Backend, Point, Sink
 from schedules.definitions.contraction import pixel_offset, window_axes
+from schedules.dots import is_integer, scale_of
 from schedules.indexing import Expr, all_of, guarded
 from schedules.kernel import Kernel
+from schedules.storage import levels, scaled, widen
 from schedules.tir import Argument, Tile, let, when
 
 
@@ -23,19 +25,25 @@ def depthwise(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -
     source, weights, sink = arguments[0], arguments[1], Sink(backend, kernel.epilogue, arguments)
     height, width = window_axes(kernel.problem)
     batch, _, _, channels = kernel.problem.output.shape
-    multiplier, step = channels // source.info.shape[3], source.info.strides[3]
+    copies, step = channels // source.info.shape[3], source.info.strides[3]
+
+    # In integers a weight is a word of two int16, the second 0, so that one instruction multiplies and adds.
+    in_integers, math = is_integer(kernel.problem), backend.math(let)
+    multiplier = backend.multiplier("s16" if in_integers else "")
 
     def load_pixel(offset: Expr, point: Point) -> Expr:
-        if multiplier == 1 or point.lanes == 1:
-            return backend.load(source, offset + point.column // multiplier * step, point.lanes, step)
-        return source[offset + tirx.Ramp(tirx.convert(point.column), 1, point.lanes) // multiplier * step]
+        if copies == 1 or point.lanes == 1:
+            stored = backend.fetch(source, offset + point.column // copies * step, point.lanes, step)
+        else:
+            stored = source[offset + tirx.Ramp(tirx.convert(point.column), 1, point.lanes) // copies * step]
+        return levels(stored, source.info) if in_integers else widen(stored, source.info, math)
 
     for point, span in backend.spans(batch * height.outputs, width, channels, kernel.config):
         uses = defaultdict(list)
         for pixel in range(span.length):
             for s in range(width.kernel):
                 uses[pixel * width.stride + s * width.dilation].append((pixel, s))
-        tile = Tile(span.length, 1, point.lanes)
+        tile = Tile(span.length, 1, point.lanes, multiplier)
         for r, y, row_exists in backend.window_rows(height, point.row % height.outputs):
             first = let(pixel_offset(source.info, point.row // height.outputs, y, width.source(span.start, 0)), "first")
             taps = [
@@ -49,4 +57,5 @@ def depthwise(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -
                         tile.accumulate(pixel, value, [taps[s]])
         for pixel in range(span.length):
             with when(span.writes(pixel)):
-                sink.put(point.row * width.outputs + span.start + pixel, point.column, tile[pixel, 0], point.lanes)
+                value = scaled(tile[pixel, 0], scale_of(kernel.problem), math) if in_integers else tile[pixel, 0]
+                sink.put(point.row * width.outputs + span.start + pixel, point.column, value, point.lanes)

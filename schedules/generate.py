@@ -5,21 +5,22 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from schedules import winograd
+from schedules import dots, winograd
 from schedules.backend import Backend, Factors, Sink
 from schedules.concat import concat
 from schedules.cpu import Cpu
 from schedules.cpu import winograd as cpu_winograd
-from schedules.definitions import computes
+from schedules.definitions import computes, packing
 from schedules.definitions.contraction import Convolution, contraction_of
 from schedules.depthwise import depthwise
 from schedules.gpu import Gpu
-from schedules.indexing import Expr
+from schedules.indexing import Expr, lanes_of
 from schedules.kernel import Kernel
 from schedules.methods import flops, reads_zeros
+from schedules.storage import scaled
 from schedules.targets import CpuTarget, Target
-from schedules.tir import Argument, function
-from schedules.vocabulary import Concat, DepthwiseConv2d, LayerNorm, Pool2d, Reduce, Resize, Softmax
+from schedules.tir import Argument, function, let
+from schedules.vocabulary import Concat, DepthwiseConv2d, LayerNorm, Pool2d, Reduce, Resize, Softmax, TensorInfo
 
 _PARALLEL_CYCLES = 12_000  # a shorter kernel is done before other threads and their caches could help
 
@@ -33,30 +34,48 @@ def backend_for(target: Target, kernel: Kernel | None = None) -> Backend:
 
 
 def _contract(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -> None:
-    assert kernel.config
-    contraction = contraction_of(kernel.problem, kernel.role)
+    """The arguments start as `methods.plan` gives them."""
+    problem, config = kernel.problem, kernel.config
+    assert config
+    contraction = contraction_of(dots.in_words(problem, config.dot), kernel.role)
+    source, weights, *others = arguments
+    table = others.pop(0) if kernel.role == "indirect" else None
+    zeros = others.pop(0) if reads_zeros(problem, kernel.role, config) else None
+    excess = others.pop(0) if dots.zero_point(problem, config.dot) else None
+    if config.dot:
+        source, weights = (
+            source.seen_as(contraction.source),
+            weights.seen_as(TensorInfo(weights.info.shape[:-1], "int32")),
+        )
 
     def look_up(g: Expr, m: Expr, tap: Expr) -> tuple[Expr, Expr]:
-        assert isinstance(contraction, Convolution)
-        table = arguments[2]
+        assert table and isinstance(contraction, Convolution)
         _, taps, m0 = table.info.shape
         offset = table[(m // m0 * taps + tap) * m0 + m % m0]
         return offset + contraction.group_offset(g), offset >= 0
 
-    table = look_up if kernel.role == "indirect" else None
-    zeros = arguments[len(kernel.inputs) - 1] if reads_zeros(kernel.problem, kernel.role, kernel.config) else None
-    factors = Factors(arguments[0], arguments[1], table, zeros)
-    backend.contract(contraction, kernel.config, factors, Sink(backend, kernel.epilogue, arguments))
+    def result(sums: Expr, group: Expr, column: Expr) -> Expr:
+        if excess:
+            sums = sums - backend.fetch(excess, group * excess.info.shape[1] + column, lanes_of(sums))
+        is_whole = dots.sums_type(config.dot) == "int32"
+        return scaled(sums, dots.scale_of(problem), backend.math(let)) if is_whole else sums
+
+    factors = Factors(
+        source, weights, look_up if table else None, zeros, dots.padding_word(problem, config.dot), result
+    )
+    backend.contract(contraction, config, factors, Sink(backend, kernel.epilogue, arguments))
 
 
 # By role, or for the role "root" by the type of the operator.
 _TE_COMPUTES: dict[object, Callable[[computes.Operands], computes.Element | None]] = {
     "elementwise": computes.elementwise,
-    "pack_weights": computes.pack_weights,
-    "pack_depthwise_weights": computes.pack_depthwise_weights,
-    "indirection_table": computes.indirection_table,
-    "zeros": computes.zeros,
-    "gather_windows": computes.gather_windows,
+    "pack_weights": packing.pack_weights,
+    "pack_depthwise_weights": packing.pack_depthwise_weights,
+    "indirection_table": packing.indirection_table,
+    "zeros": packing.zeros,
+    "gather_windows": packing.gather_windows,
+    "source_words": packing.source_words,
+    "zero_point_sums": packing.zero_point_sums,
     "partial_reduce": computes.partial_reduce,
     Pool2d: computes.pool,
     Reduce: computes.reduce,

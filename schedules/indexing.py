@@ -54,19 +54,20 @@ def within(index: Expr, size: int, lowest: int, highest: int) -> Expr:
     return all_of(lowest >= 0 or index >= 0, highest < size or index < size)
 
 
-def guarded(condition: Expr, value: Expr, otherwise: float = 0.0) -> Expr:
+def guarded(condition: Expr, value: Expr, otherwise: float = 0) -> Expr:
     """`value` where the condition holds. Elsewhere it is not read."""
     if condition is True:
         return value
-    return tirx.if_then_else(tirx.convert(condition), value, filled(otherwise, lanes_of(value)))
+    dtype = str(value.ty.dtype.with_lanes(1))
+    return tirx.if_then_else(tirx.convert(condition), value, filled(otherwise, lanes_of(value), dtype))
 
 
 def lanes_of(value: Expr) -> int:
     return len(value) if isinstance(value, tuple) else int(value.ty.dtype.lanes)
 
 
-def filled(value: Expr, lanes: int) -> Expr:
-    """A scalar in each of `lanes` lanes. A Python number becomes a float32."""
+def filled(value: Expr, lanes: int, dtype: str = "float32") -> Expr:
+    """A scalar in each of `lanes` lanes. A Python number takes the type `dtype`."""
     if isinstance(value, int | float):
-        value = tirx.const(value, "float32")
+        value = tirx.const(value, dtype)
     return value if lanes_of(value) == lanes else tirx.Broadcast(value, lanes)

@@ -24,6 +24,7 @@ class CpuConfig:
     patch: int = 0  # Winograd: the side of an output patch
     band: int = 0  # Winograd: if not 0, one kernel takes this many patches at a time through all three steps
     plain_weights: bool = False  # Winograd: transform the weights in registers, in every run
+    dot: str = ""  # multiplies narrow types by this one of `schedules.dots`, and not in float32
 
     @property
     def panel(self) -> int:
@@ -44,6 +45,7 @@ class GpuConfig:
     threads: tuple[int, int, int] = (1, 1, 1)  # the work-group, over pixels, channels and the reduction
     staged: bool = False  # whether operands pass through local memory
     patch: int = 0
+    dot: str = ""
 
     @property
     def panel(self) -> int:
@@ -51,7 +53,7 @@ class GpuConfig:
 
     @property
     def depth_step(self) -> int:
-        return self.k0 * self.threads[2] if self.staged else 1
+        return self.k0 * self.threads[2] if self.staged or self.dot == "mma" else 1
 
 
 Config = CpuConfig | GpuConfig

@@ -45,6 +45,27 @@ class Math:
     def from_bits(self, bits: Expr) -> Expr:
         return tirx.call_pure_extern("float32", "as_float", bits)
 
+    def round(self, x: Expr) -> Expr:
+        """Ties go to the even side."""
+        return tirx.call_pure_extern(x.ty, "rint", x)
+
+    def nearest_integer(self, x: Expr) -> Expr:
+        """In int32, for magnitudes up to 2²²."""
+        return self.round(x).astype(typed_like(x, "int32"))
+
+    def to_bits(self, x: Expr) -> Expr:
+        return tirx.call_pure_extern("int32", "as_int", x)
+
+    def round_to_half(self, x: Expr) -> Expr:
+        """The nearest float16, as a float32. Adding a power of two 2¹³ times as large pushes the other bits out."""
+        size = self.let(tirx.abs(x))
+        power = self.from_bits(self.to_bits(self.let(self.clamp(size, 2.0**-14, 2.0**16))) & 0x7F800000)
+        shift = self.let(power * 2.0**13)
+        rounded = self.let(self.let(size + shift) - shift)
+        infinity = self.from_bits(filled(0x7F800000, lanes_of(x), "int32"))
+        bits = self.to_bits(self.let(select(rounded > 65504.0, infinity, rounded)))
+        return self.from_bits(bits | (self.to_bits(x) >> 31 << 31))
+
     def exp(self, x: Expr) -> Expr:
         return tirx.exp(x)
 
@@ -102,6 +123,9 @@ class Math:
         return (operators.get(name) or getattr(self, name))(*operands)
 
     def cast(self, x: Expr, source: str, target: str) -> Expr:
+        """Values of float16 are held in float32."""
+        if target == "float16":
+            return self.round_to_half(self.let(self.cast(x, source, "float32")))
         if source == "float32" and target == "bool":
             return self.apply("not_equal", [x, filled(0.0, lanes_of(x))])
         if source == "bool":
@@ -134,13 +158,22 @@ class PolynomialMath(Math):
     def from_bits(self, bits: Expr) -> Expr:
         return tirx.reinterpret(typed_like(bits, "float32"), bits)
 
+    def to_bits(self, x: Expr) -> Expr:
+        return tirx.reinterpret(typed_like(x, "int32"), x)
+
+    def round(self, x: Expr) -> Expr:
+        return tirx.nearbyint(x)
+
+    def nearest_integer(self, x: Expr) -> Expr:
+        return self.to_bits(x + _ROUNDER) - Literal.of(_ROUNDER).bits
+
     def _split_exp(self, x: Expr, low: float, high: float) -> tuple[Expr, Expr]:
         """n and q such that exp(x) = 2ⁿ (1 + q), for x clamped to the bounds."""
         x = self.let(self.clamp(x, low, high))
         shifted = self.let(x * _LOG2_E + _ROUNDER)
         whole = self.let(shifted - _ROUNDER)
         rest = self.let(whole * -_LN2_LOW + (whole * -_LN2_HIGH + x))
-        n = self.let(tirx.reinterpret(typed_like(x, "int32"), shifted) - Literal.of(_ROUNDER).bits)
+        n = self.let(self.to_bits(shifted) - Literal.of(_ROUNDER).bits)
         return n, self.let(rest * _polynomial(rest, [1 / math.factorial(k) for k in range(1, 7)]))
 
     def _power_of_two(self, n: Expr) -> Expr:
@@ -156,7 +189,7 @@ class PolynomialMath(Math):
         x = self.let(self.clamp(x, -89.0, 20.0))
         shifted = self.let(x * -_LOG2_E + (_ROUNDER + 127))  # its low bits are the exponent field of 2ⁿ
         rest = self.let(x * -_LOG2_E + self.let((_ROUNDER + 127) - shifted))
-        scale = self.from_bits(tirx.reinterpret(typed_like(x, "int32"), shifted) << 23)
+        scale = self.from_bits(self.to_bits(shifted) << 23)
         return 1.0 / (_polynomial(rest, _EXP2) * scale + 1.0)
 
     def tanh(self, x: Expr) -> Expr:

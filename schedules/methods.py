@@ -1,9 +1,10 @@
 """The ways to solve a problem, each as the kernels that it takes."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from schedules import winograd
+from schedules import dots, winograd
 from schedules.definitions.contraction import Contraction, Convolution, contraction_of, needs_gathering
 from schedules.indexing import ceil_div, round_up
 from schedules.kernel import Config, CpuConfig, Kernel, Problem
@@ -41,6 +42,8 @@ def check_method(problem: Problem, method: str) -> Declined | None:
         return Declined("a depthwise conv has no sum over channels, so it is always direct")
     conv, window = Convolution(problem), problem.op.window
     if method == "winograd":
+        if dots.is_integer(problem):
+            return Declined(f"winograd accepts floats, and would not be exact for {problem.inputs[0].type_name}")
         if (conv.height.kernel, conv.width.kernel) != (3, 3):
             return Declined(f"winograd needs a 3×3 kernel, not {conv.height.kernel}×{conv.width.kernel}")
         if (*window.stride, *window.dilation, conv.groups) != (1, 1, 1, 1, 1):
@@ -55,9 +58,9 @@ def check_method(problem: Problem, method: str) -> Declined | None:
     return None
 
 
-def multiplied(problem: Problem, method: str, patch: int) -> Contraction:
+def multiplied(problem: Problem, method: str, patch: int = 0, dot: str = "") -> Contraction:
     """What the micro-kernel computes: with a Winograd patch, the products in the middle."""
-    return contraction_of(winograd.products(problem, patch) if patch else problem, method)
+    return contraction_of(winograd.products(problem, patch) if patch else dots.in_words(problem, dot), method)
 
 
 def flops(kernel: Kernel) -> int:
@@ -76,10 +79,34 @@ def reads_zeros(problem: Problem, method: str, config: Config) -> bool:
 
 
 def _packed(problem: Problem, config: Config) -> TensorInfo:
-    contraction = contraction_of(problem)
+    contraction = contraction_of(dots.in_words(problem, config.dot))
     depth = round_up(contraction.taps * contraction.depth, config.depth_step)
     shape = (contraction.groups, ceil_div(contraction.columns, config.panel), depth, config.panel)
-    return TensorInfo(shape, problem.inputs[1].dtype)
+    if config.dot:
+        return replace(dots.weight_value(problem, config.dot), shape=(*shape, dots.DOTS[config.dot].pack))
+    return TensorInfo(shape, "float32" if config.patch else problem.inputs[1].value_type)
+
+
+def _plan_contraction(problem: Problem, method: str, config: Config, launch: Callable[..., int]) -> None:
+    dot, packed = config.dot, _packed(problem, config)
+    sums = multiplied(problem, "direct", dot=dot)
+    value = dots.source_value(problem, dot) if dot else replace(problem.inputs[0], order=None, view=None)
+    depth = sums.depth * (dots.DOTS[dot].pack if dot else 1)
+    sources = [0, launch("pack_weights", [1], packed)]
+    if method == "gemm" and needs_gathering(problem):
+        sources[0] = launch("gather_windows", [0], replace(value, shape=(sums.rows, sums.groups, sums.taps, depth)))
+    elif dot and not dots.holds_words(problem, dot):
+        sources[0] = launch("source_words", [0], sums.source)
+    if method == "indirect":
+        table = TensorInfo((ceil_div(sums.rows, config.m0), sums.taps, config.m0), "int32")
+        sources.append(launch("indirection_table", [], table))
+    if reads_zeros(problem, method, config):
+        sources.append(launch("zeros", [], replace(value, shape=(depth,))))
+    if dots.zero_point(problem, dot):
+        sources.append(
+            launch("zero_point_sums", [1], TensorInfo((sums.groups, packed.shape[1] * config.panel), "int32"))
+        )
+    launch(method, sources)
 
 
 def plan(problem: Problem, epilogue: Epilogue, method: str, config: Config | None) -> list[Launch]:
@@ -89,7 +116,7 @@ def plan(problem: Problem, epilogue: Epilogue, method: str, config: Config | Non
     def launch(role: str, sources: list[int], output: TensorInfo | None = None, of: Problem = problem) -> int:
         ending = Epilogue((output,)) if output else epilogue
         # Kernels that only rearrange data know their tiles from their output's shape, so more of them are equal.
-        tiles = config if not output or role.startswith("winograd") else None
+        tiles = config if not output or role.startswith("winograd") or (config and config.dot) else None
         launches.append(Launch(Kernel(role, of, tuple(tensors[i] for i in sources), ending, tiles), tuple(sources)))
         tensors.append(ending.outputs[0])
         return len(tensors) - 1
@@ -97,9 +124,8 @@ def plan(problem: Problem, epilogue: Epilogue, method: str, config: Config | Non
     op, everything = problem.op, list(range(len(tensors)))
     if isinstance(op, DepthwiseConv2d):
         channels, height, width, _ = tensors[1].shape
-        launch(
-            "root", [0, launch("pack_depthwise_weights", [1], TensorInfo((height, width, channels), tensors[1].dtype))]
-        )
+        packed = TensorInfo((height, width, channels), "int32" if dots.is_integer(problem) else "float32")
+        launch("root", [0, launch("pack_depthwise_weights", [1], packed)])
     elif method == "winograd":
         assert config
         plain = isinstance(config, CpuConfig) and config.plain_weights
@@ -117,21 +143,12 @@ def plan(problem: Problem, epilogue: Epilogue, method: str, config: Config | Non
             )
     elif isinstance(op, Conv2d | ConvTranspose2d | MatMul):
         assert config
-        sources, sums = [0, launch("pack_weights", [1], _packed(problem, config))], contraction_of(problem)
-        if method == "indirect":
-            table = TensorInfo((ceil_div(sums.rows, config.m0), sums.taps, config.m0), "int32")
-            sources.append(launch("indirection_table", [], table))
-        elif method == "gemm" and needs_gathering(problem):
-            windows = TensorInfo((sums.rows, sums.groups, sums.taps, sums.depth), tensors[0].dtype)
-            sources[0] = launch("gather_windows", [0], windows)
-        if reads_zeros(problem, method, config):
-            sources.append(launch("zeros", [], TensorInfo((sums.depth,), tensors[0].dtype)))
-        launch(method, sources)
+        _plan_contraction(problem, method, config, launch)
     elif isinstance(op, Reduce) and (count := tensors[0].size // problem.output.size) > _LONG_REDUCTION:
         # Whole rows where that is about as even, because they need no division and no test.
         rows = tensors[0].shape[op.axes[0]]
         parts = rows if max(rows, count // rows) <= 4 * math.isqrt(count) else math.isqrt(count)
-        chunks = TensorInfo((parts, *problem.output.shape), problem.output.dtype)
+        chunks = TensorInfo((parts, *problem.output.shape))
         launch("root", [launch("partial_reduce", [0], chunks)])
     else:
         launch("root" if op else "elementwise", everything)

@@ -10,6 +10,7 @@ CACHE_LINE = 16  # float32 values
 class CpuTarget:
     lanes: int  # float32 values in a vector register
     registers: int  # vector registers
+    dots: tuple[str, ...] = ()  # those of `schedules.dots` that it has an instruction for
 
 
 AVX512 = CpuTarget(lanes=16, registers=32)
@@ -25,6 +26,7 @@ class GpuTarget:
     local_memory: int = 0  # bytes on the chip that a work-group may use; 0 where it is ordinary memory
     work_group: int = 64  # the most threads that we put in a work-group
     cores: int = 8  # compute units to keep busy
+    dots: tuple[str, ...] = ("u8s8",)  # of `schedules.dots`; where a device lacks the instruction, it is spelled out
 
 
 Target = CpuTarget | GpuTarget
@@ -42,7 +44,10 @@ GPUS: list[tuple[str, GpuTarget]] = [
     (r"mali-t\d", GpuTarget("mali-midgard", "midgard")),
     (r"(mali|immortalis)-g\d", GpuTarget("mali", "fifth-generation")),
     (r"adreno", GpuTarget("adreno", "adreno", work_group=128)),
-    (r"nvidia|geforce|quadro|tesla", GpuTarget("nvidia", "nvidia", 48 * 1024, work_group=256, cores=132)),
+    (
+        r"nvidia|geforce|quadro|tesla",
+        GpuTarget("nvidia", "nvidia", 48 * 1024, work_group=256, cores=132, dots=("u8s8", "mma")),
+    ),
 ]
 # OpenCL promises every device 32 KiB of local memory.
 GENERIC_GPU = GpuTarget("generic-gpu", "generic", 32 * 1024, work_group=128, cores=16)

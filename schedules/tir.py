@@ -4,8 +4,9 @@ Loops and branches are context managers or generators: Python code inside them e
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from tvm import ir, tirx
 from tvm.script.ir_builder import IRBuilder
@@ -79,9 +80,11 @@ class Array:
         self.buffer = buffer
 
     @classmethod
-    def allocate(cls, name: str, size: int, lanes: int = 1, scope: str = "local") -> "Array":
+    def allocate(cls, name: str, size: int, lanes: int = 1, scope: str = "local", dtype: str = "float32") -> "Array":
         on_the_stack = {"disable_lower_builtin": True}  # on a CPU, TVM would take it from the heap
-        return cls(named(name, T.alloc_buffer((size,), vector_type(lanes), scope=scope, annotations=on_the_stack)))
+        return cls(
+            named(name, T.alloc_buffer((size,), vector_type(lanes, dtype), scope=scope, annotations=on_the_stack))
+        )
 
     @classmethod
     def at(cls, name: str, pointer: Expr, size: int, dtype: str = "float32") -> "Array":
@@ -101,13 +104,17 @@ class Argument(Array):
     """One of a kernel's tensors."""
 
     def __init__(self, name: str, parameter: Expr, info: TensorInfo) -> None:
-        super().__init__(Array.at(name, parameter.data, math.prod(info.buffer_shape), info.dtype).buffer)
-        self.info = info
+        super().__init__(Array.at(name, parameter.data, math.prod(info.buffer_shape), info.buffer_dtype).buffer)
+        self.info, self._parameter = info, parameter
+
+    def seen_as(self, info: TensorInfo) -> "Argument":
+        """The same memory, with another type and shape."""
+        return self if info == self.info else Argument("words", self._parameter, info)
 
 
 def scratch(name: str, info: TensorInfo) -> Argument:
     """On a CPU, a tensor from the thread's own pool of memory."""
-    return Argument(name, named(name, T.alloc_buffer((math.prod(info.buffer_shape),), info.dtype)), info)
+    return Argument(name, named(name, T.alloc_buffer((math.prod(info.buffer_shape),), info.buffer_dtype)), info)
 
 
 @contextmanager
@@ -115,25 +122,38 @@ def function(tensors: Sequence[TensorInfo], result: list[tirx.PrimFunc]) -> Iter
     """Opens a function over these tensors, and appends it to `result` when it is complete."""
     with IRBuilder() as builder, T.prim_func(s_tir=True):
         T.func_attr({"tirx.noalias": True})
-        parameters = [T.arg(f"t{i}", T.Buffer(info.buffer_shape, info.dtype)) for i, info in enumerate(tensors)]
+        parameters = [T.arg(f"t{i}", T.Buffer(info.buffer_shape, info.buffer_dtype)) for i, info in enumerate(tensors)]
         yield [Argument(f"t{i}", *pair) for i, pair in enumerate(zip(parameters, tensors, strict=True))]
     result.append(builder.get())
+
+
+class Multiplier(NamedTuple):
+    """The part of the micro-kernel that varies by type: `add(sums, values, weights)` on vectors."""
+
+    sums: str = "float32"
+    add: Callable[[Expr, Expr, Expr], Expr] = lambda sums, values, weights: values * weights + sums
+
+
+IN_FLOAT32 = Multiplier()
 
 
 class Tile:
     """The micro-kernel: rows × vectors sums. Every index is a constant, so they live in registers."""
 
-    def __init__(self, rows: int, vectors: int, lanes: int) -> None:
-        self.rows, self.vectors, self.lanes = rows, vectors, lanes
-        self._sums = Array.allocate("sums", rows * vectors, lanes)
+    def __init__(self, rows: int, vectors: int, lanes: int, multiplier: Multiplier = IN_FLOAT32) -> None:
+        self.rows, self.vectors, self.lanes, self._add = rows, vectors, lanes, multiplier.add
+        self._sums = Array.allocate("sums", rows * vectors, lanes, dtype=multiplier.sums)
         for i in range(rows * vectors):
-            self._sums[i] = filled(0.0, lanes)
+            self._sums[i] = filled(0, lanes, multiplier.sums)
 
     def __getitem__(self, position: tuple[int, int]) -> Expr:
         return self._sums[position[0] * self.vectors + position[1]]
+
+    def __setitem__(self, position: tuple[int, int], sums: Expr) -> None:
+        self._sums[position[0] * self.vectors + position[1]] = sums
 
     def accumulate(self, row: int, value: Expr, weights: Sequence[Expr]) -> None:
         """Adds `value` times each vector of weights to one row."""
         value = let(filled(value, self.lanes), "a")
         for vector, weight in enumerate(weights):
-            self._sums[row * self.vectors + vector] = value * weight + self[row, vector]
+            self[row, vector] = self._add(self[row, vector], value, weight)

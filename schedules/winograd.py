@@ -14,6 +14,7 @@ from schedules.definitions.contraction import pixel_offset, window_axes
 from schedules.indexing import Expr, all_of, ceil_div, filled, guarded, lanes_of, unravel, within
 from schedules.keep import keep
 from schedules.kernel import Kernel, Problem
+from schedules.storage import widen
 from schedules.targets import CACHE_LINE
 from schedules.tir import Argument, let, when
 from schedules.vocabulary import ChannelView, MatMul, TensorInfo
@@ -53,16 +54,16 @@ def products(problem: Problem, patch: int, patches: int | None = None, padded: b
     """The batch of matrix products in the middle, for all patches or for so many.
 
     A patch's values lie together, as the transforms want them. `padded` rows hold whole vectors, and do not all
-    fall in one set of a cache.
+    fall in one set of a cache. They are float32 for any input, because the transforms magnify rounding errors.
     """
     points, patches = (patch + 2) ** 2, patches or math.prod(patch_grid(problem, patch))
-    depth, columns, dtype = problem.inputs[0].shape[3], problem.output.shape[3], problem.output.dtype
+    depth, columns = problem.inputs[0].shape[3], problem.output.shape[3]
 
     def transformed(width: int) -> TensorInfo:
         view = ChannelView(0, (ceil_div(width, CACHE_LINE) | 1) * CACHE_LINE) if padded else None
-        return TensorInfo((points, patches, width), dtype, (1, 0, 2), view)
+        return TensorInfo((points, patches, width), order=(1, 0, 2), view=view)
 
-    return Problem(MatMul(), (transformed(depth), TensorInfo((points, depth, columns), dtype)), transformed(columns))
+    return Problem(MatMul(), (transformed(depth), TensorInfo((points, depth, columns))), transformed(columns))
 
 
 def place(transformed: Argument, point: int, patch: Expr) -> Expr:
@@ -103,7 +104,8 @@ def transform_weights(kernel: Kernel, backend: Backend, arguments: Sequence[Argu
         n = tirx.min(first if lanes == 1 else tirx.Ramp(first, 1, lanes), columns - 1)
         exists = padded_depth == depth or k < depth
         offsets = [[pixel_offset(weights.info, 0, r, s) + k * strides[3] for s in range(3)] for r in range(3)]
-        elements = [[guarded(exists, weights[n * strides[0] + offset]) for offset in line] for line in offsets]
+        stored = [[weights[n * strides[0] + offset] for offset in line] for line in offsets]
+        elements = [[guarded(exists, widen(x, weights.info, backend.math(let))) for x in line] for line in stored]
         for i, j, value in _transform(weight_matrix(patch), elements):
             backend.store(packed, (i * (patch + 2) + j) * packed.info.strides[0] + row * width + column, value)
 

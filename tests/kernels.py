@@ -24,10 +24,23 @@ class Bench:
         self.feeds[tensor] = value
         return tensor, value
 
-    def check(self, target, *expected, config=None, tolerance=2e-5):
+    def quantized(self, value, scale, zero, constant=False):
+        """The tensor, and the numbers that it stands for."""
+        tensor = self.graph.add_tensor(value.shape, value.dtype, constant=constant, scale=scale, zero_point=zero)
+        self.feeds[tensor] = value
+        return tensor, (value.astype(np.float64) - zero) * scale
+
+    def integers(self, shape, dtype, zero, constant=False):
+        limits = np.iinfo(dtype)
+        return self.quantized(self.rng.integers(limits.min, limits.max + 1, shape, dtype), 3 / 256, zero, constant)
+
+    def build(self, target, config=None):
         default = lowering.default_config
         with mock.patch.object(lowering, "default_config", lambda *problem: config or default(*problem)):
-            workload = self.graph.build(target)
+            return self.graph.build(target)
+
+    def check(self, target, *expected, config=None, tolerance=2e-5):
+        workload = self.build(target, config)
         for actual, value in zip(workload.run(self.feeds), expected, strict=True):
             assert_close(actual, value, tolerance)
         return workload
@@ -50,6 +63,44 @@ def check_conv(target, method, image, outputs, kernel=(3, 3), config=None, **win
     if method:
         bench.graph.force_conv2d_method(conv, method)
     return bench.check_with_epilogue(target, conv, reference.conv2d(x, w, **window), config=config)
+
+
+def check_half_conv(target, method, image, outputs, kernel=(3, 3), config=None, **window):
+    """Sums are float32, so only the result is rounded."""
+    bench, depth = Bench(), image[3] // window.get("groups", 1)
+
+    def halves(*shape, constant=False):
+        return bench.tensor(value=bench.rng.standard_normal(shape).astype(np.float16), constant=constant)
+
+    (src, x), (weights, w) = halves(*image), halves(outputs, *kernel, depth, constant=True)
+    conv = bench.graph.add_op_conv2d(src, weights, **window)
+    if method:
+        bench.graph.force_conv2d_method(conv, method)
+    expected = reference.conv2d(x, w.astype(np.float64), **window)
+    residual, r = halves(*expected.shape)
+    bench.graph.add_op_elementwise("max", bench.graph.add_op_elementwise_add(conv, residual), -1)
+    return bench.check(target, np.maximum(expected + r, -1), config=config, tolerance=2**-11 + 2e-5)
+
+
+def check_integer_conv(
+    target, method, image, outputs, kernel=(3, 3), config=None, source=("uint8", 0), weights=("int8", 0), **window
+):
+    """The sums are exact. With a residual and quantised again, they are within one step."""
+    bench, shape = Bench(), (outputs, *kernel, image[3] // window.get("groups", 1))
+    (src, x), (filters, w) = bench.integers(image, *source), bench.integers(shape, *weights, constant=True)
+    conv = bench.graph.add_op_conv2d(src, filters, **window)
+    if method:
+        bench.graph.force_conv2d_method(conv, method)
+    bench.graph.add_output(conv)
+    sums = reference.conv2d(x, w, **window)
+    residual, r = bench.integers(sums.shape, *source)
+    step = float(np.abs(sums + r).max() / 150)
+    bench.graph.add_op_quantize(bench.graph.add_op_elementwise_add(conv, residual), step, -5)
+    workload = bench.build(target, config)
+    actual, quantised = workload.run(bench.feeds)
+    assert_close(actual, sums, 1.2e-7)
+    assert np.abs(quantised - np.clip((sums + r) / step - 5, -128, 127)).max() <= 0.501
+    return workload
 
 
 def check_conv_transpose(target, image, outputs, kernel, **window):
@@ -118,6 +169,11 @@ def main(target):
     )
     check_conv(target, None, (1, 23, 37, 40), 40, padding=SAME, groups=40)
     check_conv(target, None, (1, 6, 7, 3), 6, stride=(2, 2), padding=SAME, groups=3)
+    for depth in (3, 16):
+        check_half_conv(target, None, (1, 5, 7, depth), 20, padding=SAME)
+        check_half_conv(target, None, (1, 5, 7, depth), depth, padding=SAME, groups=depth)
+        check_integer_conv(target, None, (1, 5, 7, depth), 20, source=("int8", 9), padding=SAME)
+        check_integer_conv(target, None, (1, 5, 7, depth), depth, source=("int8", 9), padding=SAME, groups=depth)
     check_conv_transpose(target, (1, 4, 5, 8), 6, (3, 3), stride=(2, 2), padding=SAME)
     check_matmul(target, (1, 300), (300, 10))
     check_matmul(target, (2, 5, 9), (2, 9, 7), constant=False)

@@ -4,6 +4,7 @@ from functools import lru_cache
 
 from schedules import winograd
 from schedules.configs import cpu, gpu
+from schedules.dots import dots_for
 from schedules.kernel import Config, CpuConfig, GpuConfig, Problem
 from schedules.methods import CONV_METHODS, check_method
 from schedules.targets import CpuTarget, GpuTarget, Target
@@ -45,6 +46,8 @@ def check_choice(problem: Problem, method: str, config: Config, target: Target) 
         winograd.PATCHES if method == "winograd" else (0,)
     ):
         return Declined("sizes start at 1, and the patch is 2, 3 or 4 for winograd and else 0")
+    if config.dot not in (allowed := dots_for(problem, method, target)):
+        return Declined(f"for these types on this target, dot is one of {allowed}")
     if isinstance(config, CpuConfig) and isinstance(target, CpuTarget):
         return cpu.check(config, target)
     if isinstance(config, GpuConfig) and isinstance(target, GpuTarget):

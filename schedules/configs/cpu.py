@@ -6,6 +6,7 @@ from dataclasses import replace
 from schedules import winograd
 from schedules.cpu.rows import span_runs
 from schedules.definitions.contraction import Contraction, Convolution, contraction_of
+from schedules.dots import dots_for
 from schedules.indexing import ceil_div, round_up
 from schedules.kernel import CpuConfig, Problem
 from schedules.methods import check_method, multiplied
@@ -70,9 +71,16 @@ def _estimates(contraction: Contraction, method: str, target: CpuTarget) -> list
     return sorted(estimates, key=lambda estimate: estimate[0])
 
 
-def _with_weights(cycles: float, weights: int) -> float:
+def _tiles(problem: Problem, method: str, target: CpuTarget, patch: int = 0) -> list[tuple[float, CpuConfig]]:
+    """The same, with the best dot product for the problem's types."""
+    dot = dots_for(problem, method, target)[0]
+    estimates = _estimates(multiplied(problem, method, patch, dot), method, target)
+    return [(cycles, replace(tiles, dot=dot)) for cycles, tiles in estimates]
+
+
+def _with_weights(cycles: float, weight_bytes: int) -> float:
     """Prefetching hides most of the shorter of computing and waiting for weights."""
-    waiting = 4 * weights / _COLD_BYTES_A_CYCLE
+    waiting = weight_bytes / _COLD_BYTES_A_CYCLE
     return max(cycles, waiting) + min(cycles, waiting) / 8
 
 
@@ -84,7 +92,7 @@ def _winograd(problem: Problem, target: CpuTarget) -> list[tuple[float, CpuConfi
         (points, patches, depth), columns = middle.inputs[0].shape, middle.output.shape[2]
         weights, scratch = middle.inputs[1], middle.inputs[0].nbytes + middle.output.nbytes
         cycles, tiles = _estimates(contraction_of(middle), "gemm", target)[0]
-        cycles, transforms = _with_weights(cycles, weights.size), scratch / _WARM_BYTES_A_CYCLE
+        cycles, transforms = _with_weights(cycles, weights.nbytes), scratch / _WARM_BYTES_A_CYCLE
         spills = scratch > 4 * _L2_BYTES
         choices.append((cycles + transforms * (3 if spills else 1), replace(tiles, patch=patch)))
         if weights.nbytes <= 3 * _L2_BYTES // 2 and patches >= 16 * tiles.m0:
@@ -94,7 +102,7 @@ def _winograd(problem: Problem, target: CpuTarget) -> list[tuple[float, CpuConfi
         if (m0 := min((target.registers - 8) // (patch + 2), patches)) > 1:
             groups = ceil_div(patches, m0)
             operations = points * patches + 2 * groups * (patch + 2) * (patch + 3)
-            cycles = _with_weights(operations / 2 * depth * ceil_div(columns, target.lanes) * 1.1, 9 * depth * columns)
+            cycles = _with_weights(operations / 2 * depth * ceil_div(columns, target.lanes) * 1.1, 36 * depth * columns)
             plain = CpuConfig(ceil_div(patches, groups), target.lanes, patch=patch, plain_weights=True)
             choices.append((cycles + transforms * (3 if spills else 1), plain))
     return sorted(choices, key=lambda choice: choice[0])
@@ -104,15 +112,15 @@ def method(problem: Problem, target: CpuTarget) -> str:
     conv = Convolution(problem)
     if conv.is_pointwise:
         return "gemm"
-    direct_cycles, direct = _estimates(conv, "direct", target)[0]
+    direct_cycles, direct = _tiles(problem, "direct", target)[0]
     cycles = {"direct": direct_cycles}
     if not check_method(problem, "indirect"):
         # Each tap costs a few cycles of pointer work for each row and panel.
         pointers = 2 * conv.groups * conv.rows * conv.taps * ceil_div(conv.columns, direct.n0)
-        cycles["indirect"] = _estimates(conv, "indirect", target)[0][0] * 1.05 + pointers
+        cycles["indirect"] = _tiles(problem, "indirect", target)[0][0] * 1.05 + pointers
         if len(span_runs(conv.width, direct.m0)) > 4:  # each kind of border is a copy of the code
             del cycles["direct"]
-    cycles = {name: _with_weights(value, problem.inputs[1].size) for name, value in cycles.items()}
+    cycles = {name: _with_weights(value, problem.inputs[1].nbytes) for name, value in cycles.items()}
     if not check_method(problem, "winograd") and conv.source.strides[3] == 1:
         cycles["winograd"] = _winograd(problem, target)[0][0]
     return min(cycles, key=cycles.__getitem__)
@@ -130,7 +138,7 @@ def config(problem: Problem, method: str, target: CpuTarget) -> CpuConfig:
         return CpuConfig(ceil_div(width, ceil_div(width, most)), target.lanes, block=1 + by_channels)
     if method == "winograd":
         return _winograd(problem, target)[0][1]
-    return _estimates(contraction_of(problem, method), method, target)[0][1]
+    return _tiles(problem, method, target)[0][1]
 
 
 def alternatives(problem: Problem, method: str, target: CpuTarget) -> Iterator[CpuConfig]:
@@ -144,8 +152,7 @@ def alternatives(problem: Problem, method: str, target: CpuTarget) -> Iterator[C
         ranked += [(rank, form)] * bool(form.patch)
         if form.plain_weights:
             continue
-        contraction = multiplied(problem, method, form.patch)
-        for place, (_, tiles) in enumerate(_estimates(contraction, method, target)[:16]):
+        for place, (_, tiles) in enumerate(_tiles(problem, method, target, form.patch)[:16]):
             own = ceil_div(form.band, tiles.m0) or tiles.block
             for nth, block in enumerate(dict.fromkeys([own, 1, 4 * own, ceil_div(own, 2)])):
                 band = block * tiles.m0 if form.band else 0

@@ -1,12 +1,14 @@
 """GPU tiles: staged through local memory where that is on the chip, and in registers alone elsewhere."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from schedules import winograd
-from schedules.configs import staged
+from schedules.configs import staged, tensor_cores
 from schedules.definitions.contraction import Contraction, Convolution, contraction_of
+from schedules.dots import dots_for
 from schedules.gpu.contraction import local_floats
 from schedules.gpu.opencl import VECTOR
 from schedules.indexing import ceil_div
@@ -23,6 +25,8 @@ def method(problem: Problem, target: GpuTarget) -> str:
     if conv.is_pointwise:
         return "gemm"
     suits_winograd = not check_method(problem, "winograd") and conv.depth >= 8 and conv.columns > 8
+    if problem.inputs[1].dtype == "float16":  # its transformed weights would take eight times the bytes
+        suits_winograd = False
     if target.local_memory:
         if not suits_winograd:
             return "direct"
@@ -48,9 +52,17 @@ def config(problem: Problem, method: str, target: GpuTarget) -> GpuConfig:
     if isinstance(problem.op, DepthwiseConv2d):
         return _depthwise(problem, target)
     patch = _patch(problem) if method == "winograd" else 0
-    contraction = multiplied(problem, method, patch)
-    tiles = staged.ranked(contraction, target)[0] if target.local_memory else _in_registers(contraction, method, target)
-    return replace(tiles, patch=patch)
+    dot = dots_for(problem, method, target)[0]
+    contraction = multiplied(problem, method, patch, dot)
+    if dot == "mma":
+        return tensor_cores.ranked(contraction, target)[0]
+    if target.local_memory:
+        return replace(staged.ranked(contraction, target)[0], patch=patch, dot=dot)
+    is_half = problem.inputs[1].dtype == "float16" and not patch
+    m0, n0, k0 = (_half_tile if is_half else _float_tile)(contraction, method, target)
+    across = min(_power_of_two(ceil_div(contraction.columns, n0)), 8, target.work_group)
+    down = min(_power_of_two(ceil_div(contraction.rows, m0)), target.work_group // across)
+    return GpuConfig(m0, n0, math.gcd(k0, contraction.depth), (down, across, 1), patch=patch, dot=dot)
 
 
 def _widest_depthwise(problem: Problem) -> int:
@@ -63,7 +75,8 @@ def _depthwise(problem: Problem, target: GpuTarget) -> GpuConfig:
     assert isinstance(problem.op, DepthwiseConv2d)
     shares_pixels = problem.op.window.stride[1] == 1 and 2 <= problem.inputs[1].shape[2] <= 8
     if not target.local_memory:
-        return GpuConfig(2 if shares_pixels else 1, _widest_depthwise(problem))
+        pixels = 4 if problem.inputs[0].dtype == "float16" else 2
+        return GpuConfig(pixels if shares_pixels else 1, _widest_depthwise(problem))
     if problem.output.size < 32 * target.cores * target.work_group:  # threads matter more than reuse
         return GpuConfig(2, 1)
     return GpuConfig(
@@ -71,21 +84,30 @@ def _depthwise(problem: Problem, target: GpuTarget) -> GpuConfig:
     )
 
 
-def _in_registers(contraction: Contraction, method: str, target: GpuTarget) -> GpuConfig:
-    """After Arm Compute Library's defaults."""
+def _float_tile(contraction: Contraction, method: str, target: GpuTarget) -> tuple[int, int, int]:
+    """(m0, n0, k0) in registers alone, after Arm Compute Library's defaults."""
     if contraction.columns <= 4:
-        m0, n0, k0 = 1, 2, 16
-    elif target.architecture in ("midgard", "bifrost"):
-        m0, n0, k0 = (2 if contraction.columns > 16 else 1), 4, 8
-    elif method == "indirect":
-        m0, n0, k0 = (5 if contraction.rows >= 16000 else 4), 4, 4
-    elif contraction.rows < 64:
-        m0, n0, k0 = (4, 2, 8) if target.name == "mali-g57" and contraction.rows > 1 else (1, 1, 16)
-    else:
-        m0, n0, k0 = 4, 4, 4
-    across = min(_power_of_two(ceil_div(contraction.columns, n0)), 8, target.work_group)
-    down = min(_power_of_two(ceil_div(contraction.rows, m0)), target.work_group // across)
-    return GpuConfig(m0, n0, math.gcd(k0, contraction.depth), (down, across, 1))
+        return 1, 2, 16
+    if target.architecture in ("midgard", "bifrost"):
+        return (2 if contraction.columns > 16 else 1), 4, 8
+    if method == "indirect":
+        return (5 if contraction.rows >= 16000 else 4), 4, 4
+    if contraction.rows < 64:
+        return (4, 2, 8) if target.name == "mali-g57" and contraction.rows > 1 else (1, 1, 16)
+    return 4, 4, 4
+
+
+def _half_tile(contraction: Contraction, method: str, target: GpuTarget) -> tuple[int, int, int]:
+    """The same for fp16. Sums take whole registers here, so the tiles of 40 sums have 32."""
+    if contraction.columns <= 4:
+        return 1, _power_of_two(contraction.columns), 16
+    if target.architecture in ("midgard", "bifrost"):
+        return (4 if contraction.columns > 16 else 1), 4, 8
+    if method == "indirect":
+        return (8, 4, 4) if contraction.rows >= 16000 and contraction.depth < 4 else (5, 4, 8)
+    if contraction.rows < 64:
+        return (4, 2, 8) if target.name == "mali-g57" and contraction.rows > 1 else (1, 1, 16)
+    return (4, 8, 4) if contraction.columns >= 16 else (2, 8, 16)
 
 
 def _power_of_two(at_least: int) -> int:
@@ -98,9 +120,12 @@ def alternatives(problem: Problem, method: str, target: GpuTarget) -> Iterator[G
         yield from (GpuConfig(m0, n0) for n0 in (4, 2, 1) for m0 in (1, 2, 4, 7, 8))
         return
     ranked = []
-    for patch in winograd.PATCHES if method == "winograd" else (0,):
-        contraction = multiplied(problem, method, patch)
-        if target.local_memory:
+    patches = winograd.PATCHES if method == "winograd" else (0,)
+    for patch, dot in itertools.product(patches, dots_for(problem, method, target)):
+        contraction = multiplied(problem, method, patch, dot)
+        if dot == "mma":
+            choices = tensor_cores.ranked(contraction, target)[:120]
+        elif target.local_memory:
             best = staged.ranked(contraction, target)[:60]
             # A cache can serve as well as staging, and needs no barriers.
             choices = [replace(tiles, staged=is_staged) for tiles in best for is_staged in (True, False)]
@@ -111,7 +136,7 @@ def alternatives(problem: Problem, method: str, target: GpuTarget) -> Iterator[G
                 for k0 in (4, 8, 16)
                 for m0, n0 in [(4, 4), (2, 4), (5, 4), (4, 8), (2, 8), (1, 4), (4, 2), (1, 1)]
             ]
-        ranked += [(place, replace(tiles, patch=patch)) for place, tiles in enumerate(choices)]
+        ranked += [(place, replace(tiles, patch=patch, dot=dot)) for place, tiles in enumerate(choices)]
     yield from (tiles for _, tiles in sorted(ranked, key=lambda entry: entry[0]))
 
 
@@ -119,7 +144,9 @@ def check(problem: Problem, method: str, config: GpuConfig, target: GpuTarget) -
     if isinstance(problem.op, DepthwiseConv2d):
         lanes = _widest_depthwise(problem)
         return Declined(f"n0 must divide {lanes}") if lanes % config.n0 else None
-    contraction = multiplied(problem, method, config.patch)
+    if config.dot == "mma":
+        return tensor_cores.check(config, target)
+    contraction = multiplied(problem, method, config.patch, config.dot)
     if config.n0 not in (1, 2, 4, 8, 16) or config.m0 * config.n0 > 128 or config.k0 > 32:
         return Declined("n0 must be a power of two up to 16, the tile at most 128 values, and k0 at most 32")
     if config.staged and (config.n0 % VECTOR or config.k0 % VECTOR):

@@ -1,21 +1,24 @@
 """The CPU back end: explicit vectors, and one parallel loop a kernel."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from math import gcd
 
 from tvm import tirx
 
 from schedules.backend import Backend, Factors, Point, Sink, Span
-from schedules.cpu import default
+from schedules.cpu import default, dots
 from schedules.cpu.contraction import Nest
 from schedules.cpu.rows import row_spans, vectors, window_rows
 from schedules.definitions.contraction import Axis, Contraction, Convolution
+from schedules.dots import DOTS
 from schedules.epilogue import evaluate
 from schedules.indexing import Expr, filled, lanes_of, unravel
 from schedules.kernel import Config, CpuConfig
 from schedules.math import PolynomialMath
+from schedules.storage import narrow
 from schedules.targets import CpuTarget
-from schedules.tir import Argument, let, loop
+from schedules.tir import IN_FLOAT32, Argument, Multiplier, let, loop
 from schedules.vocabulary import Epilogue
 
 
@@ -26,14 +29,18 @@ class Cpu(Backend):
         """Not `parallel` for small kernels, and for nests inside a loop that is."""
         self.target, self.parallel = target, parallel
 
-    def load(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
+    def fetch(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
         if lanes == 1 or stride == 0:
             return filled(tensor[offset], lanes)
         return tensor[tirx.Ramp(tirx.convert(offset), stride, lanes)]
 
     def store(self, tensor: Argument, offset: Expr, value: Expr) -> None:
         lanes = lanes_of(value)
-        tensor[offset if lanes == 1 else tirx.Ramp(tirx.convert(offset), 1, lanes)] = value
+        index = offset if lanes == 1 else tirx.Ramp(tirx.convert(offset), 1, lanes)
+        tensor[index] = narrow(value, tensor.info, self.math(let))
+
+    def multiplier(self, dot: str) -> Multiplier:
+        return Multiplier(DOTS[dot].sums, partial(dots.multiply_add, dot, self.target)) if dot else IN_FLOAT32
 
     def evaluate(self, epilogue: Epilogue, root: Expr, inputs: Sequence[Expr]) -> list[Expr]:
         return evaluate(epilogue, root, inputs, self.math(let), lanes_of(root))
@@ -59,10 +66,11 @@ class Cpu(Backend):
     def contract(self, contraction: Contraction, config: Config, factors: Factors, sink: Sink) -> None:
         assert isinstance(config, CpuConfig)
         nest = Nest(contraction, config, min(self.target.lanes, config.n0), factors, sink, self.parallel)
-        if factors.table is None and isinstance(contraction, Convolution) and not contraction.is_pointwise:
-            nest.sweep_rows(contraction)
-        else:
-            nest.follow_pointers()
+        with dots.definitions(config.dot, self.target):
+            if factors.table is None and isinstance(contraction, Convolution) and not contraction.is_pointwise:
+                nest.sweep_rows(contraction)
+            else:
+                nest.follow_pointers()
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return default.schedule(function, self.target)

@@ -14,10 +14,11 @@ from itertools import groupby
 from tvm import ir, tirx
 
 from schedules.backend import Factors, Sink
-from schedules.cpu.rows import row_spans, window_rows
+from schedules.cpu.rows import padding_rows, row_spans, window_rows
 from schedules.definitions.contraction import Contraction, Convolution, pixel_offset
 from schedules.indexing import Expr, ceil_div, unravel
 from schedules.kernel import CpuConfig
+from schedules.storage import widen
 from schedules.targets import CACHE_LINE
 from schedules.tir import Array, Tile, let, loop, pragma, run, tile_sizes, when
 
@@ -63,19 +64,24 @@ class Nest:
         with pragma("import_llvm", _CHOOSE):
             for work in self._share_out(ceil_div(contraction.rows, m0)):
                 for height in tile_sizes(work.tile, contraction.rows, m0):
-                    tile = Tile(height, ceil_div(work.width, self.lanes), self.lanes)
+                    tile = self._tile(height, work)
                     with loop(contraction.taps, "tap") as tap:
                         readers = {m: self._reader(*rows(work.group, work.tile * m0 + m, tap)) for m in range(height)}
                         self._multiply(tile, work, tap * contraction.depth, contraction.depth, readers)
                     self._finish(tile, work, work.tile * m0)
 
     def sweep_rows(self, conv: Convolution) -> None:
-        """A tile is m0 pixels of one output row, read at fixed distances from one pointer. Padding is skipped."""
+        """A tile is m0 pixels of one output row, read at fixed distances from one pointer.
+
+        Padding is skipped, unless a zero point stands for it: the sums must then count that for every tap.
+        """
         height, width, pixel = conv.height, conv.width, conv.source.strides[2]
         for work in self._share_out(conv.pixels[0] * height.outputs):
             batch, output_y = unravel(work.tile, conv.pixels[:2])
             for span in row_spans(width, self.config.m0):
-                tile = Tile(span.length, ceil_div(work.width, self.lanes), self.lanes)
+                tile = self._tile(span.length, work)
+                word = tirx.const(self.factors.padding, "int32")
+                padding = dict.fromkeys(range(span.length) if self.factors.padding else (), lambda k, word=word: word)
                 pixels_by_tap = [
                     [m for m in range(span.length) if span.reads(m * width.stride + s * width.dilation)]
                     for s in range(width.kernel)
@@ -88,10 +94,15 @@ class Nest:
                             s = first_tap + nth
                             x = width.source(span.start, s)
                             first = let(pixel_offset(conv.source, batch, y, x) + conv.group_offset(work.group), "first")
-                            readers = {m: self._reader(first + m * width.stride * pixel) for m in pixels}
+                            readers = padding | {m: self._reader(first + m * width.stride * pixel) for m in pixels}
                             self._multiply(tile, work, (r * width.kernel + s) * conv.depth, conv.depth, readers)
                         first_tap += taps
+                for r in padding_rows(height, output_y) if padding else ():
+                    self._multiply(tile, work, r * width.kernel * conv.depth, width.kernel * conv.depth, padding)
                 self._finish(tile, work, work.tile * width.outputs + span.start)
+
+    def _tile(self, rows: int, work: _Work) -> Tile:
+        return Tile(rows, ceil_div(work.width, self.lanes), self.lanes, self.sink.backend.multiplier(self.config.dot))
 
     def _share_out(self, tiles: int) -> Iterator[_Work]:
         """Threads take consecutive runs of the work, so each keeps a panel or a block in its own cache."""
@@ -110,16 +121,16 @@ class Nest:
 
     def _reader(self, offset: Expr, exists: Expr = True) -> Callable[[Expr], Expr]:
         """Reads the k-th value of one row of the input."""
-        step, offset = self.contraction.step, let(offset, "row")
+        source, step, offset = self.factors.source, self.contraction.step, let(offset, "row")
         if exists is True:
-            return lambda k: self.factors.source[offset + k * step]
+            return lambda k: self.sink.backend.load(source, offset + k * step, 1)
         assert self.factors.zeros
-        exists, inside = let(tirx.convert(exists), "exists"), self.factors.source.address(offset)
+        exists, inside = let(tirx.convert(exists), "exists"), source.address(offset)
         operands = [ir.StringImm("choose_pointer"), exists, inside, self.factors.zeros.address(0)]
         pointer = let(ir.Call("tirx.call_pure_extern", operands, ret_ty=inside.ty), "pointer")
-        row = Array.at("values", pointer, self.contraction.depth * step)
+        row = Array.at("values", pointer, self.contraction.depth * step, source.info.buffer_dtype)
         stride = 1 if step == 1 else let(tirx.Select(exists, step, 0))
-        return lambda k: row[k * stride]
+        return lambda k: widen(row[k * stride], source.info, self.sink.backend.math(let))
 
     def _multiply(
         self, tile: Tile, work: _Work, first: Expr, depth: int, readers: Mapping[int, Callable[[Expr], Expr]]
@@ -143,5 +154,6 @@ class Nest:
             with when(exists):
                 for v in range(tile.vectors):
                     lanes = min(self.lanes, work.width - v * self.lanes)
-                    value = tile[m, v] if lanes == self.lanes else tirx.Shuffle([tile[m, v]], list(range(lanes)))
+                    value = self.factors.result(tile[m, v], work.group, work.column + v * self.lanes)
+                    value = value if lanes == self.lanes else tirx.Shuffle([value], list(range(lanes)))
                     self.sink.put(row, column + work.column + v * self.lanes, value, lanes)

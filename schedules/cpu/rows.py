@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+from tvm import tirx
+
 from schedules.backend import Span
 from schedules.definitions.contraction import Axis
 from schedules.indexing import Expr
@@ -33,6 +35,12 @@ def window_rows(height: Axis, output_y: Expr) -> Iterator[tuple[Expr, Expr]]:
         y = let(height.source(output_y, r), "y")
         with when(height.holds(y)):
             yield r, y
+
+
+def padding_rows(height: Axis, output_y: Expr) -> Iterator[Expr]:
+    """Covers the other rows of the kernel."""
+    with loop(height.kernel, "r") as r, when(tirx.Not(tirx.convert(height.holds(height.source(output_y, r))))):
+        yield r
 
 
 def vectors(width: int, lanes: int) -> Iterator[tuple[Expr, int]]:

@@ -32,7 +32,7 @@ def in_bands(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) ->
         inputs, results = scratch("inputs", middle.inputs[0]), scratch("results", middle.output)
         winograd.emit_input(kernel, core, arguments[0], inputs, first)
         sink = Sink(core, Epilogue((middle.output,)), [results])
-        core.contract(MatrixProduct(middle), config, Factors(inputs, arguments[1], None, None), sink)
+        core.contract(MatrixProduct(middle), config, Factors(inputs, arguments[1]), sink)
         winograd.emit_output(kernel, core, results, Sink(core, kernel.epilogue, arguments), first)
 
 

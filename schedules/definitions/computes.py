@@ -1,15 +1,16 @@
-"""TE computes: pooling, resizing, normalising, element-wise chains, and the rearranging of weights and inputs."""
+"""TE computes: pooling, resizing, normalising and element-wise chains."""
 
 import math
 from collections.abc import Callable, Sequence
 
 from tvm import te, tirx
 
-from schedules.definitions.contraction import Axis, Convolution, contraction_of, window_axes
+from schedules.definitions.contraction import Axis, window_axes
 from schedules.epilogue import evaluate
 from schedules.indexing import Expr, all_of, ceil_div, guarded, unravel
 from schedules.kernel import Kernel
 from schedules.math import Math
+from schedules.storage import narrow, widen
 from schedules.vocabulary import LayerNorm, Pool2d, Reduce, Resize, TensorInfo
 
 Element = Callable[..., Expr]  # a value from its index
@@ -29,9 +30,12 @@ class Operands:
     def __init__(self, kernel: Kernel, math: type[Math]) -> None:
         self.kernel, self.math = kernel, math
         self.infos = (*kernel.inputs, *kernel.epilogue.inputs)
-        self.tensors = [te.placeholder(info.buffer_shape, info.dtype, f"in{i}") for i, info in enumerate(self.infos)]
+        self.tensors = [te.placeholder(x.buffer_shape, x.buffer_dtype, f"in{i}") for i, x in enumerate(self.infos)]
 
     def read(self, position: int, *index: Expr) -> Expr:
+        return widen(self.stored(position, *index), self.infos[position], self.math(lambda value: value))
+
+    def stored(self, position: int, *index: Expr) -> Expr:
         info = self.infos[position]
         own = index[len(index) - len(info.shape) :]
         logical = [i if size > 1 else 0 for i, size in zip(own, info.shape, strict=True)]
@@ -60,9 +64,12 @@ def define(kernel: Kernel, root: Callable[[Operands], Element | None], math: typ
 
     def result(nth: int, index: Sequence[Expr]) -> Expr:
         inputs = [operands.read(len(kernel.inputs) + i, *index) for i in range(len(epilogue.inputs))]
-        return operands.expression(
-            lambda math: evaluate(epilogue, None if element is None else element(*index), inputs, math)[nth]
-        )
+
+        def build(math: Math) -> Expr:
+            value = evaluate(epilogue, None if element is None else element(*index), inputs, math)[nth]
+            return narrow(value, epilogue.outputs[nth], math)
+
+        return operands.expression(build)
 
     count = len(epilogue.outputs)
     outputs = te.compute(epilogue.outputs[0].shape, lambda *i: [result(nth, i) for nth in range(count)], "out")
@@ -205,48 +212,3 @@ def layer_norm(operands: Operands) -> Element:
     return lambda *i: (
         centred(*i) * (1.0 / tirx.sqrt(squares(*i) * share + op.epsilon)) * operands.read(1, *i) + operands.read(2, *i)
     )
-
-
-def pack_weights(operands: Operands) -> Element:
-    """(group, panel, tap × depth, column): the order in which the micro-kernel reads them."""
-    contraction = contraction_of(operands.kernel.problem)
-    *_, padded_depth, width = operands.kernel.epilogue.outputs[0].shape
-    depth = contraction.taps * contraction.depth
-
-    def element(g: Expr, panel: Expr, k: Expr, n: Expr) -> Expr:
-        column = tirx.min(panel * width + n, contraction.columns - 1)  # results past the last are never stored
-        index, exists = contraction.weight(g, k // contraction.depth, k % contraction.depth, column)
-        return guarded(all_of(exists, padded_depth == depth or k < depth), operands.read(0, *index))
-
-    return element
-
-
-def pack_depthwise_weights(operands: Operands) -> Element:
-    return lambda r, s, c: operands.read(0, c, r, s, 0)
-
-
-def indirection_table(operands: Operands) -> Element:
-    """(tile, tap, pixel of the tile): the offset of the input pixel, or −1 for padding."""
-    conv = Convolution(operands.kernel.problem)
-    m0 = operands.kernel.epilogue.outputs[0].shape[2]
-
-    def element(tile: Expr, tap: Expr, m: Expr) -> Expr:
-        offset, exists = conv.row(0, tirx.min(tile * m0 + m, conv.rows - 1), tap)
-        return tirx.Select(tirx.convert(exists), tirx.convert(offset).astype("int32"), tirx.const(-1, "int32"))
-
-    return element
-
-
-def zeros(operands: Operands) -> Element:
-    return lambda k: tirx.const(0, operands.kernel.problem.output.dtype)
-
-
-def gather_windows(operands: Operands) -> Element:
-    """(pixel, group, tap, channel): each window as a row of a matrix."""
-    conv = Convolution(operands.kernel.problem)
-
-    def element(m: Expr, g: Expr, tap: Expr, k: Expr) -> Expr:
-        index, exists = conv.pixel(m, tap)
-        return guarded(exists, operands.read(0, *index, g * conv.depth + k))
-
-    return element

@@ -10,13 +10,19 @@ from schedules.definitions.contraction import Axis, Contraction, is_aligned
 from schedules.epilogue import evaluate
 from schedules.gpu import default
 from schedules.gpu.contraction import Nest
-from schedules.gpu.opencl import VECTOR, lane, load_aligned, pack, store_aligned, work_groups
+from schedules.gpu.opencl import VECTOR, VECTOR_TYPES, lane, load_aligned, pack, store_aligned, work_groups
+from schedules.gpu.tensor_cores import WarpNest
 from schedules.indexing import Expr, ceil_div, lanes_of, unravel, within
 from schedules.kernel import Config, GpuConfig
 from schedules.math import Math
+from schedules.storage import narrow
 from schedules.targets import GpuTarget
-from schedules.tir import Argument, let, when
+from schedules.tir import IN_FLOAT32, Argument, Multiplier, let, when
 from schedules.vocabulary import Epilogue
+
+
+def _is_vector(tensor: Argument, lanes: int) -> bool:
+    return lanes > 1 and tensor.info.dtype in VECTOR_TYPES and is_aligned(tensor.info, lanes)
 
 
 class Gpu(Backend):
@@ -25,18 +31,25 @@ class Gpu(Backend):
     def __init__(self, target: GpuTarget) -> None:
         self.target = target
 
-    def load(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
-        if lanes > 1 and stride == 1 and tensor.info.dtype == "float32" and is_aligned(tensor.info, lanes):
+    def fetch(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
+        if stride == 1 and _is_vector(tensor, lanes):
             return load_aligned(tensor, offset, lanes)
-        return pack([tensor[offset + i * stride] for i in range(lanes)])
+        return pack([load_aligned(tensor, offset + i * stride, 1) for i in range(lanes)])
 
     def store(self, tensor: Argument, offset: Expr, value: Expr) -> None:
-        lanes = lanes_of(value)
-        if lanes > 1 and tensor.info.dtype == "float32" and is_aligned(tensor.info, lanes):
-            store_aligned(tensor, offset, value)
+        lanes, math = lanes_of(value), self.math(let)
+        if _is_vector(tensor, lanes):
+            store_aligned(tensor, offset, value if tensor.info.dtype == "float16" else narrow(value, tensor.info, math))
         else:
             for i in range(lanes):
-                tensor[offset + i] = lane(value, i)
+                tensor[offset + i] = narrow(lane(value, i), tensor.info, math)
+
+    def multiplier(self, dot: str) -> Multiplier:
+        def add(*operands: Expr) -> Expr:
+            by_lane = ([lane(operand, i) for operand in operands] for i in range(lanes_of(operands[0])))
+            return pack([tirx.call_pure_extern("int32", f"dot_{dot}", *words) for words in by_lane])
+
+        return Multiplier("int32", add) if dot else IN_FLOAT32
 
     def evaluate(self, epilogue: Epilogue, root: Expr, inputs: Sequence[Expr]) -> list[Expr]:
         """Lane by lane, because OpenCL's vectors have −1 for true where TVM expects 1."""
@@ -91,7 +104,7 @@ class Gpu(Backend):
 
     def contract(self, contraction: Contraction, config: Config, factors: Factors, sink: Sink) -> None:
         assert isinstance(config, GpuConfig)
-        Nest(contraction, config, factors, sink).emit()
+        (WarpNest if config.dot == "mma" else Nest)(contraction, config, factors, sink).emit()
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return default.schedule(function, self.target)

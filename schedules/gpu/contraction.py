@@ -17,10 +17,14 @@ from tvm import tirx
 
 from schedules.backend import Factors, Sink
 from schedules.definitions.contraction import Contraction
+from schedules.dots import sums_type
 from schedules.gpu.opencl import VECTOR, barrier, lane, load_aligned, pack, work_groups
 from schedules.indexing import Expr, all_of, ceil_div, guarded, lanes_of, round_up, unravel
 from schedules.kernel import GpuConfig
-from schedules.tir import Array, Tile, let, loop, when
+from schedules.storage import widen
+from schedules.tir import Argument, Array, Tile, let, loop, when
+
+Sum = tuple[Expr, Expr, Expr]  # a row and a vector of the work-group's tile, and their sums
 
 
 def _pitch(config: GpuConfig) -> int:
@@ -37,7 +41,7 @@ def local_floats(config: GpuConfig) -> int:
 
 class Nest:
     def __init__(self, contraction: Contraction, config: GpuConfig, factors: Factors, sink: Sink) -> None:
-        self.contraction, self.config, self.sink = contraction, config, sink
+        self.contraction, self.config, self.factors, self.sink = contraction, config, factors, sink
         self.source, self.weights, self.rows = factors.source, factors.weights, factors.table or contraction.row
         self.lanes = min(config.n0, VECTOR)
         self.height, self.width = config.m0 * config.threads[0], config.panel // self.lanes  # of a work-group's tile
@@ -50,19 +54,32 @@ class Nest:
         grid = (contraction.groups, panels, ceil_div(contraction.rows, self.height))
         with work_groups(math.prod(grid), self.size) as (index, self.thread):
             self.group, panel, block = (let(digit) for digit in unravel(index, grid))
-            self.slice, row, vector = (
-                let(digit) for digit in unravel(self.thread, (config.threads[2], *config.threads[:2]))
-            )
-            self.own_rows = [row + m * config.threads[0] for m in range(config.m0)]
-            self.own_vectors = [vector + v * config.threads[1] for v in range(config.n0 // self.lanes)]
             self.first_row, self.first_column = block * self.height, panel * config.panel
             self.panel_start = let((self.group * panels + panel) * (self.depth * config.panel), "panel")
-            if local_floats(config):
-                self.local = Array.allocate("local", local_floats(config) // self.lanes, self.lanes, "shared")
-            tile = Tile(config.m0, len(self.own_vectors), self.lanes)
-            (self._multiply_staged if config.staged else self._multiply_direct)(tile)
-            for row, vector, value in self._totals(tile):
+            if size := local_floats(config) // self.lanes:
+                self.local = Array.allocate("local", size, self.lanes, "shared", sums_type(config.dot))
+            for row, vector, value in self._totals(self._sums()):
                 self._finish(row, vector, value)
+
+    def _sums(self) -> list[Sum]:
+        """Over this thread's slice of the reduction."""
+        down, across, slices = self.config.threads
+        self.slice, row, vector = (let(digit) for digit in unravel(self.thread, (slices, down, across)))
+        self.own_rows = [row + m * down for m in range(self.config.m0)]
+        self.own_vectors = [vector + v * across for v in range(self.config.n0 // self.lanes)]
+        tile = Tile(self.config.m0, len(self.own_vectors), self.lanes, self.sink.backend.multiplier(self.config.dot))
+        (self._multiply_staged if self.config.staged else self._multiply_direct)(tile)
+        return [
+            (row, vector, tile[m, v])
+            for m, row in enumerate(self.own_rows)
+            for v, vector in enumerate(self.own_vectors)
+        ]
+
+    def _load(self, tensor: Argument, offset: Expr, lanes: int) -> Expr:
+        return widen(load_aligned(tensor, offset, lanes), tensor.info, self.sink.backend.math(let))
+
+    def _load_source(self, offset: Expr, lanes: int, exists: Expr) -> Expr:
+        return guarded(exists, self._load(self.source, offset, lanes), self.factors.padding)
 
     def _locate(self, row: Expr, tap: Expr) -> tuple[Expr, Expr]:
         """Rows past the end repeat the last one. Their results are never stored."""
@@ -93,11 +110,8 @@ class Nest:
                         start = let(self.panel_start + (tap * contraction.depth + k) * self.config.panel, "start")
                         self._step(
                             tile,
-                            [
-                                guarded(exists, load_aligned(self.source, row + k * contraction.step, lanes))
-                                for row, exists in rows
-                            ],
-                            lambda i, vector, start=start: load_aligned(  # type: ignore[misc]
+                            [self._load_source(row + k * contraction.step, lanes, exists) for row, exists in rows],
+                            lambda i, vector, start=start: self._load(  # type: ignore[misc]
                                 self.weights, start + i * self.config.panel + vector * self.lanes, self.lanes
                             ),
                         )
@@ -116,7 +130,7 @@ class Nest:
             tap, k = unravel(position, (contraction.taps, contraction.depth)) if contraction.taps > 1 else (0, position)
             offset, exists = self._locate(row, tap if total == self.depth else tirx.min(tap, contraction.taps - 1))
             exists = all_of(exists, total == self.depth or position < total)
-            parts.append(let(guarded(exists, load_aligned(self.source, offset + k * contraction.step, lanes))))
+            parts.append(let(self._load_source(offset + k * contraction.step, lanes, exists)))
         return pack(parts)
 
     def _multiply_staged(self, tile: Tile) -> None:
@@ -126,7 +140,7 @@ class Nest:
         inputs, weights = list(self._shares(self.height * per_row)), list(self._shares(step_depth * self.width))
         places = [(i // per_row * pitch + i % per_row, needed) for i, needed in inputs]
         places += [(weights_start + i, needed) for i, needed in weights]
-        in_flight = Array.allocate("in_flight", len(places), VECTOR)
+        in_flight = Array.allocate("in_flight", len(places), VECTOR, dtype=sums_type(self.config.dot))
 
         def fetch(step: Expr) -> None:
             for slot, (i, needed) in enumerate(inputs):
@@ -135,7 +149,7 @@ class Nest:
             for slot, (i, needed) in enumerate(weights, len(inputs)):
                 with when(needed):
                     offset = self.panel_start + (step * (step_depth * self.width) + i) * VECTOR
-                    in_flight[slot] = load_aligned(self.weights, offset, VECTOR)
+                    in_flight[slot] = self._load(self.weights, offset, VECTOR)
 
         steps = self.depth // step_depth
         fetch(0)
@@ -156,14 +170,9 @@ class Nest:
                 )
             barrier()
 
-    def _totals(self, tile: Tile) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """Yields the row, the vector and the whole sum of each result that this thread is to finish."""
+    def _totals(self, own: Sequence[Sum]) -> Iterator[Sum]:
+        """Yields the whole sums that this thread is to finish."""
         slices, area = self.config.threads[2], self.height * self.width
-        own = [
-            (row, vector, tile[m, v])
-            for m, row in enumerate(self.own_rows)
-            for v, vector in enumerate(self.own_vectors)
-        ]
         if slices == 1:
             yield from own
             return
@@ -181,6 +190,7 @@ class Nest:
         contraction = self.contraction
         m, n = let(self.first_row + row, "m"), let(self.first_column + vector * self.lanes, "n")
         output_row, first_column, exists = contraction.result(self.group, m)
+        value = let(self.factors.result(value, self.group, n))
         lanes = self.lanes if contraction.columns % self.lanes == 0 else 1
         with when(all_of(exists, contraction.rows % self.height == 0 or m < contraction.rows)):
             for i in range(0, self.lanes, lanes):

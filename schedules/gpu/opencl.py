@@ -6,24 +6,17 @@ from contextlib import contextmanager
 from tvm import ir, tirx
 
 from schedules.indexing import Expr, lanes_of
-from schedules.tir import Array, loop, pragma, run, vector_type
+from schedules.tir import Argument, loop, run, vector_type
 
-VECTOR = 4  # float32 values in the widest access
+VECTOR = 4  # values in the widest access
 
-# TVM writes vload4, which promises no alignment, so NVIDIA's compiler splits it into four loads.
-_ALIGNED_ACCESS = "".join(
-    f"#define load{n}(p) (*(__global const float{n}*)(p))\n#define store{n}(p, v) (*(__global float{n}*)(p) = (v))\n"
-    for n in (2, 4)
-)
+C_TYPES = {"float32": "float", "int32": "int", "int16": "short", "int8": "char", "uint8": "uchar"}
+VECTOR_TYPES = (*C_TYPES, "float16")
 
 
 @contextmanager
 def work_groups(count: int, size: int) -> Iterator[tuple[Expr, Expr]]:
-    with (
-        loop(count, "group", thread="blockIdx.x") as group,
-        loop(size, "thread", thread="threadIdx.x") as thread,
-        pragma("import_c", _ALIGNED_ACCESS),
-    ):
+    with loop(count, "group", thread="blockIdx.x") as group, loop(size, "thread", thread="threadIdx.x") as thread:
         yield group, thread
 
 
@@ -31,23 +24,30 @@ def barrier() -> None:
     run(tirx.call_intrin("int32", "tirx.tvm_storage_sync", ir.StringImm("shared")))
 
 
-def load_aligned(tensor: Array, offset: Expr, lanes: int) -> Expr:
+def load_aligned(tensor: Argument, offset: Expr, lanes: int) -> Expr:
+    """Halves arrive as float32."""
+    dtype = tensor.info.dtype
     if lanes == 1:
-        return tensor[offset]
-    return tirx.call_extern(vector_type(lanes), f"load{lanes}", tensor.address(offset))
+        return tensor[offset].astype(_held_as(dtype))
+    return tirx.call_extern(vector_type(lanes, _held_as(dtype)), f"load_{dtype}x{lanes}", tensor.address(offset))
 
 
-def store_aligned(tensor: Array, offset: Expr, value: Expr) -> None:
-    run(tirx.call_extern("int32", f"store{lanes_of(value)}", tensor.address(offset), value))
+def store_aligned(tensor: Argument, offset: Expr, value: Expr) -> None:
+    run(tirx.call_extern("int32", f"store_{tensor.info.dtype}x{lanes_of(value)}", tensor.address(offset), value))
+
+
+def _held_as(dtype: str) -> str:
+    return "float32" if dtype == "float16" else dtype
 
 
 def pack(values: Sequence[Expr]) -> Expr:
     """A vector of scalars."""
-    if len(values) == 1:
+    dtype, lanes = str(values[0].ty.dtype), len(values)
+    if lanes == 1:
         return values[0]
-    if values[0].ty.dtype != "float32":
-        return tuple(values)  # only float32 is ever moved as a vector
-    return tirx.call_pure_extern(vector_type(len(values)), f"(float{len(values)})", *values)
+    if dtype not in C_TYPES:
+        return tuple(values)  # other types are never moved as vectors
+    return tirx.call_pure_extern(vector_type(lanes, dtype), f"({C_TYPES[dtype]}{lanes})", *values)
 
 
 def lane(value: Expr, index: int) -> Expr:

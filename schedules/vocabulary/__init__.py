@@ -14,7 +14,17 @@ from schedules.vocabulary.operators import (
     Softmax,
     Window,
 )
-from schedules.vocabulary.tensors import MAX_ELEMENTS, ChannelView, Declined, Literal, Node, Operator, Shape, TensorInfo
+from schedules.vocabulary.tensors import (
+    MAX_ELEMENTS,
+    ChannelView,
+    Declined,
+    Literal,
+    Node,
+    Operator,
+    Quantization,
+    Shape,
+    TensorInfo,
+)
 
 __all__ = [
     "MAX_ELEMENTS",
@@ -32,6 +42,7 @@ __all__ = [
     "Node",
     "Operator",
     "Pool2d",
+    "Quantization",
     "Reduce",
     "Resize",
     "Shape",

@@ -7,11 +7,12 @@ from typing import ClassVar
 from schedules.vocabulary.tensors import Declined, Literal, Operator, TensorInfo, broadcast
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-_UNARY = ("neg", "abs", "sqrt", "exp", "log", "erf", "tanh", "sigmoid", "softplus", "relu", "silu", "gelu", "gelu_tanh")
+_ACTIVATIONS = ("tanh", "sigmoid", "softplus", "relu", "silu", "gelu", "gelu_tanh")
+_UNARY = ("neg", "abs", "round", "sqrt", "exp", "log", "erf", *_ACTIVATIONS)
 _BINARY = ("add", "sub", "mul", "div", "min", "max", "prelu", *COMPARISONS)
 ARITY = dict.fromkeys((*_UNARY, "cast"), 1) | dict.fromkeys(_BINARY, 2) | {"clamp": 3, "where": 3}
 
-_CAST_TYPES = ("float32", "bool", "int8", "uint8", "int16", "uint16", "int32", "int64")
+_CAST_TYPES = ("float32", "float16", "bool", "int8", "uint8", "int16", "uint16", "int32", "int64")
 
 
 @dataclass(frozen=True)
@@ -30,22 +31,17 @@ class Elementwise(Operator):
         shape = broadcast([tensor.shape for tensor in inputs])
         if isinstance(shape, Declined):
             return shape
-        types = [tensor.dtype for tensor in inputs]
         if self.name == "cast":
-            if self.to is None or self.to not in _CAST_TYPES or types[0] not in _CAST_TYPES:
+            if self.to is None or self.to not in _CAST_TYPES or inputs[0].dtype not in _CAST_TYPES:
                 return Declined(f"unsupported data type: casts are among {', '.join(_CAST_TYPES)}")
             return TensorInfo(shape, self.to)
-        if self.name == "where" and types.pop(0) != "bool":
-            return Declined("unsupported data type: the condition must be bool")
-        return check_types(types) or TensorInfo(shape, "bool" if self.name in COMPARISONS else types[0])
-
-
-def check_types(types: Sequence[str]) -> Declined | None:
-    if len(set(types)) > 1:
-        return Declined(f"mixed data types: {' and '.join(dict.fromkeys(types))}")
-    if types[0] != "float32":
-        return Declined(f"unsupported data type: {types[0]}; fused kernels compute in float32")
-    return None
+        if self.name == "where":
+            if inputs[0].dtype != "bool":
+                return Declined("unsupported data type: the condition must be bool")
+            inputs = inputs[1:]
+        return self.check_types(inputs) or TensorInfo(
+            shape, "bool" if self.name in COMPARISONS else inputs[0].value_type
+        )
 
 
 @dataclass(frozen=True)

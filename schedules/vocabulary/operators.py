@@ -3,27 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from schedules.vocabulary.elementwise import check_types
 from schedules.vocabulary.tensors import MAX_ELEMENTS, Declined, Operator, TensorInfo, broadcast
 
 Pair = tuple[int, int]
 RESIZE_COORDINATES = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
 
 
-def _check(inputs: Sequence[TensorInfo], ranks: Sequence[int | None]) -> Declined | None:
+def _check(op: Operator, inputs: Sequence[TensorInfo], ranks: Sequence[int | None]) -> Declined | None:
     """Checks the number, ranks and types of the inputs. None stands for any rank but 0."""
     if len(inputs) != len(ranks):
         return Declined(f"it takes {len(ranks)} operands, not {len(inputs)}")
     for tensor, rank in zip(inputs, ranks, strict=True):
         if not tensor.shape or rank not in (None, len(tensor.shape)):
             return Declined(f"impossible shapes: {tensor} needs {rank or 'one or more'} axes")
-    return check_types([tensor.dtype for tensor in inputs])
+    return op.check_types(inputs)
 
 
 def _image(x: TensorInfo, size: Sequence[int], channels: int) -> TensorInfo | Declined:
     if min(size) < 1:
         return Declined(f"impossible shapes: no output pixel is left of {x}")
-    return TensorInfo((x.shape[0], *size, channels), x.dtype)
+    return TensorInfo((x.shape[0], *size, channels), x.value_type)
 
 
 def window_positions(size: int, span: int, stride: int, before: int, after: int, ceil_mode: bool) -> int:
@@ -66,7 +65,7 @@ class Conv2d(Operator):
     name = "conv2d"
 
     def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
-        if declined := _check(inputs, (4, 4)) or self.window.check():
+        if declined := _check(self, inputs, (4, 4)) or self.window.check():
             return declined
         x, weights = inputs
         if self.groups < 1 or weights.shape[0] % self.groups or weights.shape[3] * self.groups != x.shape[3]:
@@ -92,7 +91,7 @@ class ConvTranspose2d(Operator):
     name = "conv2d_transpose"
 
     def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
-        if declined := _check(inputs, (4, 4)) or self.window.check():
+        if declined := _check(self, inputs, (4, 4)) or self.window.check():
             return declined
         (x, weights), window = inputs, self.window
         if self.groups < 1 or x.shape[3] % self.groups or weights.shape[0] != x.shape[3]:
@@ -114,13 +113,13 @@ class MatMul(Operator):
     name = "matmul"
 
     def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
-        if declined := _check(inputs, (None, None)):
+        if declined := _check(self, inputs, (None, None)):
             return declined
         a, b = inputs
         if min(len(a.shape), len(b.shape)) < 2 or a.shape[-1] != b.shape[-2]:
             return Declined(f"impossible shapes: {a} and {b} are not matrices that multiply")
         batch = broadcast([a.shape[:-2], b.shape[:-2]])
-        return batch if isinstance(batch, Declined) else TensorInfo((*batch, a.shape[-2], b.shape[-1]), a.dtype)
+        return batch if isinstance(batch, Declined) else TensorInfo((*batch, a.shape[-2], b.shape[-1]), a.value_type)
 
 
 @dataclass(frozen=True)
@@ -138,7 +137,7 @@ class Pool2d(Operator):
         return f"{self.kind}_pool2d"
 
     def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
-        if declined := _check(inputs, (4,)) or self.window.check():
+        if declined := _check(self, inputs, (4,)) or self.window.check():
             return declined
         if self.kind not in ("max", "average") or min(self.kernel) < 1:
             return Declined("unknown pooling: choose max or average, with a kernel of 1 or more")
@@ -159,14 +158,14 @@ class Reduce(Operator):
         return f"global_{self.kind}_pool" if self.axes == (1, 2) else f"reduce_{self.kind}"
 
     def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
-        if declined := _check(inputs, (None,)):
+        if declined := _check(self, inputs, (None,)):
             return declined
         x = inputs[0]
         if self.kind not in ("max", "average", "sum"):
             return Declined("unknown pooling: choose max, average or sum")
         if not self.axes or not set(self.axes) <= set(range(len(x.shape))):
             return Declined(f"impossible shapes: {x} cannot be reduced over the axes {self.axes}")
-        return TensorInfo(tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape)), x.dtype)
+        return TensorInfo(tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape)), x.value_type)
 
 
 @dataclass(frozen=True)
@@ -180,7 +179,7 @@ class Resize(Operator):
     name = "resize"
 
     def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
-        if declined := _check(inputs, (4,)):
+        if declined := _check(self, inputs, (4,)):
             return declined
         for value, known in [
             (self.mode, ("nearest", "linear")),
@@ -202,7 +201,7 @@ class Softmax(Operator):
     name = "softmax"
 
     def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
-        return _check(inputs, (None,)) or TensorInfo(inputs[0].shape, inputs[0].dtype)
+        return _check(self, inputs, (None,)) or TensorInfo(inputs[0].shape, inputs[0].value_type)
 
 
 @dataclass(frozen=True)
@@ -213,12 +212,12 @@ class LayerNorm(Operator):
     name = "layer_norm"
 
     def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
-        if declined := _check(inputs, (None, 1, 1)):
+        if declined := _check(self, inputs, (None, 1, 1)):
             return declined
         x, scale, shift = inputs
         if not x.shape[-1:] == scale.shape == shift.shape:
             return Declined(f"impossible shapes: scale {scale} and shift {shift} do not fit {x}")
-        return TensorInfo(x.shape, x.dtype)
+        return TensorInfo(x.shape, x.value_type)
 
 
 @dataclass(frozen=True)
@@ -228,8 +227,8 @@ class Concat(Operator):
     name = "concat"
 
     def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
-        if declined := _check(inputs, [None] * max(len(inputs), 1)):
+        if declined := _check(self, inputs, [None] * max(len(inputs), 1)):
             return declined
         if len({tensor.shape[:-1] for tensor in inputs}) > 1:
             return Declined(f"impossible shapes: {' and '.join(map(str, inputs))} differ before their last axis")
-        return TensorInfo((*inputs[0].shape[:-1], sum(tensor.shape[-1] for tensor in inputs)), inputs[0].dtype)
+        return TensorInfo((*inputs[0].shape[:-1], sum(tensor.shape[-1] for tensor in inputs)), inputs[0].value_type)

@@ -30,17 +30,41 @@ class ChannelView:
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """A stored integer q stands for (q − zero) × scale, and q − zero is between −255 and 255."""
+
+    zero: int = 0
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
 class TensorInfo:
     """A tensor as kernels see it. Images are (batch, height, width, channels).
 
     `order` lists the axes as they lie in memory, slowest first, where that is not row-major:
     an NCHW buffer is an image with the order (0, 3, 1, 2).
+    `dtype` is how it is stored. Kernels compute on 16-bit floats and on quantised integers in 32 bits.
     """
 
     shape: Shape
     dtype: str = "float32"
     order: tuple[int, ...] | None = None
     view: ChannelView | None = None
+    quantization: Quantization | None = None
+
+    @property
+    def buffer_dtype(self) -> str:
+        """NumPy has no bfloat16."""
+        return "uint16" if self.dtype == "bfloat16" else self.dtype
+
+    @property
+    def type_name(self) -> str:
+        return f"quantised {self.dtype}" if self.quantization else self.dtype
+
+    @property
+    def value_type(self) -> str:
+        """The type of what an operator makes of it."""
+        return "float32" if self.quantization else self.dtype
 
     @property
     def size(self) -> int:
@@ -48,7 +72,7 @@ class TensorInfo:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.buffer_shape) * np.dtype(self.dtype).itemsize
+        return math.prod(self.buffer_shape) * np.dtype(self.buffer_dtype).itemsize
 
     @property
     def memory_order(self) -> tuple[int, ...]:
@@ -97,6 +121,14 @@ class Operator(ABC):
 
     name: str
     is_complex: ClassVar[bool] = True
+    accepts: ClassVar[tuple[str, ...]] = ("float32", "float16", "quantised int8", "quantised uint8")
+
+    def check_types(self, inputs: Sequence[TensorInfo]) -> Declined | None:
+        if len(types := dict.fromkeys(tensor.value_type for tensor in inputs)) > 1:
+            return Declined(f"mixed data types: {' and '.join(types)}")
+        if refused := [tensor.type_name for tensor in inputs if tensor.type_name not in self.accepts]:
+            return Declined(f"unsupported data type: {refused[0]}; it accepts {', '.join(self.accepts)}")
+        return None
 
     @abstractmethod
     def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:

@@ -9,7 +9,7 @@ from kernels import Bench
 from schedules.vocabulary.elementwise import ARITY
 
 erf = np.vectorize(math.erf)
-MAGNITUDES = np.concatenate([np.geomspace(1e-30, 1e30, 200), np.linspace(0, 20, 400), np.linspace(80, 110, 61)])
+MAGNITUDES = np.concatenate([np.geomspace(1e-30, 1e30, 200), np.linspace(0, 20, 401), np.linspace(80, 110, 61)])
 X = np.concatenate([MAGNITUDES, -MAGNITUDES, [np.inf, -np.inf, np.nan]]).astype(np.float32)
 
 
@@ -21,6 +21,7 @@ def sigmoid(x):
 UNARY = {
     "neg": (np.negative, 0),
     "abs": (np.abs, 0),
+    "round": (np.rint, 0),
     "sqrt": (np.sqrt, 0),
     "log": (np.log, 0),
     "exp": (np.exp, 1e-44),

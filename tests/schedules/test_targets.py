@@ -64,7 +64,7 @@ def test_the_indirection_table_holds_offsets_and_minus_one_for_padding(target):
 
 def test_mali_tiles_in_registers_and_nvidia_stages():
     mali, nvidia = workload("mali-g710", "direct").source(), workload("nvidia", "direct").source()
-    assert "__local" not in mali and "barrier" not in mali and "= load4(" in mali
+    assert "__local" not in mali and "barrier" not in mali and "= load_float32x4(" in mali
     assert "__local" in nvidia and "barrier" in nvidia
 
 

@@ -11,6 +11,7 @@ from relay_patterns.blocks import Expr, Writer, is_constant
 from relay_patterns.partition import Group, Leftover
 from schedules.targets import Target
 from schedules.vocabulary import TensorInfo
+from tvm_acl_fusion.compiler.storage import choose_storage
 from tvm_acl_fusion.graph.lowering import Tuned, choose, lower, untuned
 from tvm_acl_fusion.graph.rules import admit
 from tvm_acl_fusion.graph.workload import Stage, Unit, Workload
@@ -23,11 +24,12 @@ class FusedBlock:
 
 
 def tensor_type(info: TensorInfo) -> relax.TensorType:
-    return relax.TensorType(info.buffer_shape, info.dtype)
+    return relax.TensorType(info.buffer_shape, info.buffer_dtype)
 
 
-def fuse(block: relax.DataflowBlock, target: Target, tuned: Tuned = untuned) -> FusedBlock:
+def fuse(block: relax.DataflowBlock, target: Target, tuned: Tuned = untuned, precision: str = "fp32") -> FusedBlock:
     partition = find_groups(block, admit)
+    choose_storage(partition, target, precision)
     tensors = partition.tensors
     groups = [
         choose(step.nodes, step.outputs, tensors, target, tuned=tuned)

@@ -24,7 +24,7 @@ class State(Generic[Source]):
 
     def _add(self, kernel: str | None, sources: list[Source], info: TensorInfo) -> relax.Var:
         weights = tuple(self.weights.setdefault(source, len(self.weights)) for source in sources)
-        self.recipes.append(Recipe(kernel, weights, info.buffer_shape, info.dtype))
+        self.recipes.append(Recipe(kernel, weights, info.buffer_shape, info.buffer_dtype))
         self.parameters.append(relax.Var(f"state{len(self.parameters)}", tensor_type(info)))
         return self.parameters[-1]
 

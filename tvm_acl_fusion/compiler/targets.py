@@ -22,6 +22,16 @@ TargetLike = Any  # a name, or a tvm.target.Target or its dict
 _TRIPLES = {"x86_64": "x86_64-linux-gnu", "aarch64": "aarch64-linux-gnu"}
 # LLVM's loop vectoriser miscompiles indices that wrap around. Our schedules vectorise explicitly.
 _LLVM_OPTIONS = ["-vectorize-loops=0"]
+# By architecture, the widest first: the feature that a vector unit needs, the unit, and what each dot product needs.
+_VECTOR_UNITS = {
+    "x86_64": [
+        ("avx512f", targets.AVX512, {"u8s8": "avx512vnni", "s16": "avx512bw", "bf16": "avx512bf16"}),
+        ("avx", targets.AVX2, {"u8s8": "avxvnni", "s16": "avx2"}),
+        ("", targets.SSE, {"s16": ""}),
+    ],
+    "aarch64": [("", targets.NEON, {"s8s8": "dotprod", "bf16": "bf16"})],
+}
+_MMA_CAPABILITY = 80  # of the first NVIDIA GPUs with the instruction that we use
 
 
 @dataclass(frozen=True)
@@ -104,15 +114,8 @@ def _find_processor(cpu: TargetLike) -> Processor | None:
 
 
 def _vector_unit(processor: Processor) -> CpuTarget:
-    if processor.architecture == "aarch64":
-        return targets.NEON
-    return (
-        targets.AVX512
-        if "avx512f" in processor.features
-        else targets.AVX2
-        if "avx" in processor.features
-        else targets.SSE
-    )
+    unit, needs = next(row[1:] for row in _VECTOR_UNITS[processor.architecture] if row[0] in (*processor.features, ""))
+    return replace(unit, dots=tuple(dot for dot, feature in needs.items() if feature in (*processor.features, "")))
 
 
 def gpu_for(device: Device) -> GpuTarget:
@@ -123,6 +126,7 @@ def gpu_for(device: Device) -> GpuTarget:
         work_group=min(target.work_group, 1 << (device.work_group.bit_length() - 1)),
         local_memory=target.local_memory if device.local_memory >= target.local_memory else 0,
         cores=device.compute_units,
+        dots=tuple(dot for dot in target.dots if dot != "mma" or device.capability >= _MMA_CAPABILITY),
     )
 
 

@@ -8,6 +8,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir import pipeline as stock
 
+from schedules.gpu.library import link
 from schedules.keep import through_the_stack
 
 
@@ -70,6 +71,7 @@ def _pipeline(is_gpu: bool) -> tuple[Any, Any, Any]:
         tirx.transform.AnnotateEntryFunc(),
         *[s_tir.transform.ThreadSync("shared"), s_tir.transform.LowerThreadAllreduce()] * is_gpu,
         tirx.transform.SplitHostDevice(),
+        *[tirx.transform.Apply(link)] * is_gpu,
         tirx.transform.MakePackedAPI(),
         tirx.transform.BF16StorageLegalize(),
         *[tirx.transform.Apply(_assume_no_alignment)] * (not is_gpu),

@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Sequence
-from numbers import Real
+from dataclasses import replace
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from schedules.vocabulary import (
     Node,
     Operator,
     Pool2d,
+    Quantization,
     Reduce,
     Resize,
     Softmax,
@@ -68,6 +70,16 @@ def _window(stride: Sizes, padding: Sizes, dilation: Sizes) -> Window:
     return Window(_sizes("stride", stride), _sizes("padding", padding, 4), _sizes("dilation", dilation))
 
 
+def _quantization(what: str, dtype: str, scale: Any, zero_point: Any) -> Quantization:
+    if dtype not in ("int8", "uint8"):
+        raise GraphError(f"{what}: unsupported data type: {dtype}; quantised tensors are int8 or uint8")
+    if not (isinstance(scale, Real) and 0 < Literal.of(float(scale)).value < np.inf):
+        raise GraphError(f"{what}: the scale must be a positive number, not {scale!r}")
+    if not (isinstance(zero_point, Integral) and np.iinfo(dtype).min <= int(zero_point) <= np.iinfo(dtype).max):
+        raise GraphError(f"{what}: the zero point must be an integer within {dtype}, not {zero_point!r}")
+    return Quantization(int(zero_point), Literal.of(float(scale)).value)
+
+
 class OperatorGraph:
     """One root operator, and the element-wise operators after it, that run as one fused workload.
 
@@ -83,15 +95,27 @@ class OperatorGraph:
         self._method: str | None = None
 
     def add_tensor(
-        self, shape: Sequence[int], dtype: Any = "float32", *, name: str | None = None, constant: bool = False
+        self,
+        shape: Sequence[int],
+        dtype: Any = "float32",
+        *,
+        name: str | None = None,
+        constant: bool = False,
+        scale: float | None = None,
+        zero_point: int = 0,
     ) -> OpTensor:
-        """An input. `constant` marks weights: they are prepared when they are given, and kept for later runs."""
+        """An input. `constant` marks weights: they are prepared when they are given, and kept for later runs.
+
+        With a `scale` it is quantised: operators read (value − zero_point) × scale, and give float32.
+        """
         try:
             info = TensorInfo(tuple(map(operator.index, shape)), np.dtype(dtype).name)
         except TypeError as error:
             raise GraphError(f"add_tensor: {error}") from None
         if min(info.shape, default=1) < 1:
             raise GraphError(f"add_tensor: impossible shapes: every size of {info.shape} must be 1 or more")
+        if scale is not None or zero_point:
+            info = replace(info, quantization=_quantization("add_tensor", info.dtype, scale, zero_point))
         if name in self._tensors or ":" in (name or ""):
             raise GraphError(f"add_tensor: the name {name!r} is taken, or has a colon as only auxiliary tensors do")
         tensor = self._declare(name or self._new_name(), info)
@@ -191,6 +215,19 @@ class OperatorGraph:
 
     def add_op_cast(self, src: str, dtype: Any, *, dst: str | None = None) -> OpTensor:
         return self._add(Elementwise("cast", getattr(dtype, "__name__", str(dtype))), [src], dst)
+
+    def add_op_quantize(
+        self, src: str, scale: float, zero_point: int = 0, dtype: Any = "int8", *, dst: str | None = None
+    ) -> OpTensor:
+        """round(src / scale) + zero_point, saturated to int8 or uint8."""
+        dtype = getattr(dtype, "__name__", str(dtype))
+        zero, limits = _quantization("quantize", dtype, scale, zero_point).zero, np.iinfo(dtype)
+        for graph in (self._copy(), self):  # the copy first, so that a refusal leaves nothing behind
+            ratio = graph.add_op_elementwise("div", src, scale)
+            levels = graph.add_op_elementwise("clamp", ratio, limits.min - zero, limits.max - zero)
+            shifted = graph.add_op_elementwise_add(graph.add_op_elementwise("round", levels), zero)
+            result = graph.add_op_cast(shifted, dtype, dst=dst)
+        return result
 
     def add_output(self, tensor: str) -> None:
         """Keeps a result that later operators read. Those that nothing reads are outputs anyway."""

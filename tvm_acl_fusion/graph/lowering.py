@@ -53,9 +53,12 @@ def _epilogue_of(group: Group, tensors: Mapping[str, TensorInfo]) -> tuple[Epilo
     for node in simple:
         assert isinstance(node.op, Elementwise)
         steps.append(Step(node.op, tuple(x if isinstance(x, Literal) else names.index(x) for x in node.inputs)))
+    # Storing a quantised tensor rounds it, so that step can be left out.
+    unrounded = {node.output: node.tensors[0] for node in simple if node.op.name == "round" and node.tensors}
+    results = [unrounded[name] if tensors[name].quantization else name for name in group.outputs]
     epilogue = Epilogue(
         outputs=tuple(tensors[name] for name in group.outputs),
-        results=tuple(names.index(name) for name in group.outputs),
+        results=tuple(map(names.index, results)),
         inputs=tuple(tensors[name] for name in inputs),
         steps=tuple(steps),
     )

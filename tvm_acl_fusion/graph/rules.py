@@ -25,7 +25,8 @@ def admit(nodes: Sequence[Node], tensors: Mapping[str, TensorInfo], node: Node) 
         return Declined("a second root: a complex operator must come first")
     if len(nodes) >= MAX_OPERATORS or len(read | made) - len(nodes) + 1 > MAX_TENSORS - MAX_OPERATORS:
         return Declined(f"too large: a graph holds {MAX_OPERATORS} operators and {MAX_TENSORS - MAX_OPERATORS} inputs")
-    inputs = [TensorInfo(()) if isinstance(operand, Literal) else tensors[operand] for operand in node.inputs]
+    number = TensorInfo((), "float16" if any(tensors[name].dtype == "float16" for name in node.tensors) else "float32")
+    inputs = [number if isinstance(operand, Literal) else tensors[operand] for operand in node.inputs]
     if any(info.size == 0 for info in inputs):
         return Declined("impossible shapes: a tensor is empty")
     output = node.op.infer(inputs)

@@ -1,0 +1,49 @@
+"""The CPU's instructions for the dot products of `schedules.dots`."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from tvm import tirx
+
+from schedules.indexing import Expr, lanes_of
+from schedules.targets import CpuTarget
+from schedules.tir import pragma, vector_type
+
+_PMADDWD = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
+_BFLOAT_DOT = {4: "llvm.aarch64.neon.bfdot.v4f32.v8bf16", 16: "llvm.x86.avx512bf16.dpbf16ps.512"}
+
+
+def definitions(dot: str, target: CpuTarget) -> AbstractContextManager[None]:
+    """TVM cannot give LLVM a vector of bfloat16, so that instruction is wrapped in a function on words."""
+    if dot != "bf16":
+        return nullcontext()
+    sums, words, pairs = f"<{target.lanes} x float>", f"<{target.lanes} x i32>", f"<{2 * target.lanes} x bfloat>"
+    return pragma(
+        "import_llvm",
+        f"""
+declare {sums} @{_BFLOAT_DOT[target.lanes]}({sums}, {pairs}, {pairs})
+define {sums} @dot_bf16({sums} %sums, {words} %a, {words} %b) {{
+  %left = bitcast {words} %a to {pairs}
+  %right = bitcast {words} %b to {pairs}
+  %total = call {sums} @{_BFLOAT_DOT[target.lanes]}({sums} %sums, {pairs} %left, {pairs} %right)
+  ret {sums} %total
+}}
+""",
+    )
+
+
+def multiply_add(dot: str, target: CpuTarget, sums: Expr, values: Expr, weights: Expr) -> Expr:
+    lanes = lanes_of(sums)
+
+    def instruction(name: str, part: str, count: int, *first: Expr) -> Expr:
+        parts = [tirx.reinterpret(vector_type(count * lanes, part), words) for words in (values, weights)]
+        return tirx.call_llvm_pure_intrin(vector_type(lanes, "int32"), name, *first, *parts)
+
+    if dot == "bf16":
+        return tirx.call_pure_extern(vector_type(lanes), "dot_bf16", sums, values, weights)
+    if dot == "u8s8":
+        return instruction(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", "int8", 4, sums)
+    if dot == "s8s8":
+        return instruction("llvm.aarch64.neon.sdot", "int8", 4, sums)
+    if dot in target.dots and lanes == target.lanes:
+        return sums + instruction(_PMADDWD[lanes], "int16", 2)
+    return sums + (values << 16 >> 16) * (weights << 16 >> 16) + (values >> 16) * (weights >> 16)

@@ -1,0 +1,114 @@
+"""The OpenCL C that kernels call. Each kernel's source starts with the definitions that it uses.
+
+No device needs `cl_khr_fp16`, because halves are only ever loaded and stored. Our runtime sets `NVIDIA_SM`.
+"""
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from schedules.gpu.opencl import C_TYPES
+from schedules.indexing import Expr
+
+_DEFINITIONS = {
+    "dot_u8s8": """
+int dot_u8s8(int sum, int values, int weights) {
+#if NVIDIA_SM >= 61
+  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(values), "r"(weights));
+  return sum;
+#else
+  int4 products = convert_int4(as_uchar4(values)) * convert_int4(as_char4(weights));
+  return sum + products.x + products.y + products.z + products.w;
+#endif
+}""",
+    "dot_s16": """
+int dot_s16(int sum, int values, int weights) {
+  int2 products = convert_int2(as_short2(values)) * convert_int2(as_short2(weights));
+  return sum + products.x + products.y;
+}""",
+    # Without tensor cores the warp's threads swap their parts through local memory, so that any device can check it.
+    "mma": """
+float4 mma(__local int* shared, float4 sums, int a0, int a1, int a2, int a3, int b0, int b1) {
+#if NVIDIA_SM >= 80
+  float c0 = sums.x, c1 = sums.y, c2 = sums.z, c3 = sums.w;
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+  return (float4)(c0, c1, c2, c3);
+#else
+  int thread = get_local_id(0);
+  vstore3((int3)(a0, a1, a2), 2 * thread, shared);
+  vstore3((int3)(a3, b0, b1), 2 * thread + 1, shared);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  __local const half* rows = (__local const half*)(shared + thread / 4 * 24);
+  __local const half* columns = (__local const half*)(shared + thread / 32 * 192 + thread % 4 * 48);
+  for (int k = 0; k < 16; ++k) {
+    int at = k / 4 * 12 + k % 2, part = k % 4 / 2;
+    float2 a = (float2)(vload_half(at + 4 * part, rows), vload_half(at + 4 * part + 2, rows));
+    float2 b = (float2)(vload_half(at + 2 * part + 8, columns), vload_half(at + 2 * part + 56, columns));
+    sums += a.xxyy * b.xyxy;
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return sums;
+#endif
+}""",
+}
+for _lanes in (2, 4):
+    # TVM writes vload4, which promises no alignment, so NVIDIA's compiler splits it into four loads.
+    _ACCESSES = {
+        dtype: (f"(*(__global const {name}{_lanes}*)(p))", f"(*(__global {name}{_lanes}*)(p) = (v))")
+        for dtype, name in C_TYPES.items()
+    } | {"float16": (f"vloada_half{_lanes}(0, p)", f"vstorea_half{_lanes}(v, 0, p)")}
+    for _dtype, (_load, _store) in _ACCESSES.items():
+        _DEFINITIONS[f"load_{_dtype}x{_lanes}"] = f"#define load_{_dtype}x{_lanes}(p) {_load}"
+        _DEFINITIONS[f"store_{_dtype}x{_lanes}"] = f"#define store_{_dtype}x{_lanes}(p, v) {_store}"
+
+
+def _is_half(value: Expr) -> bool:
+    return str(value.ty.dtype) == "float16"
+
+
+def _as_float(value: Expr) -> Expr:
+    if isinstance(value, tirx.Cast):
+        return value.value.astype("float32")
+    if isinstance(value, ir.TensorLoad):
+        return tirx.call_extern("float32", "vload_half", 0, tirx.address_of(value))
+    return value.astype("float32")
+
+
+def _with_converted_halves(body: Expr) -> Expr:
+    def cast(cast: tirx.Cast) -> Expr:
+        is_load = _is_half(cast.value) and isinstance(cast.value, ir.TensorLoad)
+        return _as_float(cast.value).astype(cast.ty) if is_load else cast
+
+    def store(store: tirx.BufferStore) -> Expr:
+        if not _is_half(store.value):
+            return store
+        named, value = [], store.value
+        while isinstance(value, tirx.Let):
+            named.append(tirx.Bind(value.var, value.value))
+            value = value.body
+        address = tirx.address_of(store.buffer[tuple(store.indices)])
+        return tirx.stmt_seq(
+            *named, tirx.Evaluate(tirx.call_extern("int32", "vstore_half", _as_float(value), 0, address))
+        )
+
+    return tvm_ffi.structural_map(body, [(tirx.Cast, cast), (tirx.BufferStore, store)])
+
+
+def link(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """For a function that runs on the device."""
+    if function.attrs["target"].kind.name != "opencl" or function.attrs["target"].host:
+        return function
+    used: dict[str, None] = {}
+
+    def note(name: ir.StringImm) -> ir.StringImm:
+        used[str(name.value)] = None
+        return name
+
+    body = tvm_ffi.structural_map(_with_converted_halves(function.body), (ir.StringImm, note))
+    # Several kernels may share one program.
+    text = "".join(
+        f"#ifndef HAS_{name}\n#define HAS_{name}\n{_DEFINITIONS[name].strip()}\n#endif\n"
+        for name in used
+        if name in _DEFINITIONS
+    )
+    return function.with_body(tirx.AttrStmt(0, "pragma_import_c", ir.StringImm(text), body) if text else body)

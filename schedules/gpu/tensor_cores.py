@@ -1,0 +1,51 @@
+"""The micro-kernel for NVIDIA's tensor cores, within the loop nest of `schedules.gpu.contraction`.
+
+A warp is 8 rows of 4 threads, and one instruction multiplies 16 rows by 8 columns over 16 halves, each thread holding
+parts of the operands. Which positions of the reduction and which columns those parts are is ours to choose. So each
+thread loads whole vectors from global memory, with nothing staged, and ends with 8 adjacent columns of its rows.
+"""
+
+import itertools
+
+from tvm import tirx
+
+from schedules.gpu.contraction import Nest, Sum
+from schedules.gpu.opencl import VECTOR, lane, pack
+from schedules.indexing import Expr, unravel
+from schedules.tir import Array, Tile, let, loop
+
+WARP = (8, 4)  # threads over rows and over columns
+CHUNK = WARP[1] * VECTOR  # words of the reduction that a warp loads at once
+COLUMNS = 2 * VECTOR  # that a thread ends with, for each block of columns
+EXCHANGE = 6  # words of local memory for each thread, where the instruction is emulated
+
+
+class WarpNest(Nest):
+    def _sums(self) -> list[Sum]:
+        config, (down, across, slices) = self.config, self.config.threads
+        warps = (slices, down // WARP[0], across // WARP[1])
+        self.slice, warp_row, warp_column, g, t = (let(digit) for digit in unravel(self.thread, (*warps, *WARP)))
+        rows = [warp_row * WARP[0] + g + m * down for m in range(config.m0)]
+        blocks = [(warp_column + b * warps[2]) * WARP[0] for b in range(config.n0 // COLUMNS)]  # in vectors
+        exchange = Array.allocate("exchange", self.size * EXCHANGE, scope="shared", dtype="int32")
+        # For each pair of rows, each block and each lane of its vectors: two rows of two columns.
+        tile = Tile(len(rows) // 2, len(blocks) * VECTOR, VECTOR)
+
+        def load(k: Expr) -> tuple[list[Expr], list[list[Expr]]]:
+            starts = [self.panel_start + (k + i) * config.panel + g * VECTOR for i in range(VECTOR)]
+            weights = [[self._load(self.weights, start + b * VECTOR, VECTOR) for start in starts] for b in blocks]
+            return [self._fetch_input(row, k) for row in rows], [[let(w, "w") for w in block] for block in weights]
+
+        with loop(self.depth // config.depth_step, "step") as step:
+            first = step * config.depth_step + self.slice * config.k0 + t * VECTOR
+            for values, weights in [load(let(first + k, "k")) for k in range(0, config.k0, CHUNK)]:
+                for i, pair, v in itertools.product((0, 2), range(tile.rows), range(tile.vectors)):
+                    a = [lane(values[2 * pair + m], word) for word in (i, i + 1) for m in (0, 1)]
+                    b = [lane(weights[v // VECTOR][word], v % VECTOR) for word in (i, i + 1)]
+                    tile[pair, v] = tirx.call_extern("float32x4", "mma", exchange.address(0), tile[pair, v], *a, *b)
+        return [
+            (row, block + 2 * t + e, pack([lane(tile[m // 2, b * VECTOR + j], m % 2 * 2 + e) for j in range(VECTOR)]))
+            for m, row in enumerate(rows)
+            for b, block in enumerate(blocks)
+            for e in (0, 1)
+        ]

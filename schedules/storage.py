@@ -1,0 +1,47 @@
+"""Between the type that a tensor is stored in and the one that kernels compute in: float32, or int32 for sums."""
+
+from tvm import tirx
+
+from schedules.indexing import Expr, filled, lanes_of
+from schedules.math import Math, typed_like
+from schedules.vocabulary import Literal, TensorInfo
+
+_QUIET_NAN = 0x7FC0  # in bfloat16
+
+
+def convert(value: Expr, dtype: str) -> Expr:
+    return value.astype(typed_like(value, dtype))
+
+
+def levels(stored: Expr, info: TensorInfo) -> Expr:
+    """A quantised value less its zero point, in int32."""
+    assert info.quantization
+    return convert(stored, "int32") - info.quantization.zero
+
+
+def scaled(whole: Expr, scale: float, math: Math) -> Expr:
+    """The float32 that an integer stands for."""
+    value = convert(whole, "float32")
+    return value if scale == 1 else value * filled(math.literal(Literal.of(scale)), lanes_of(value))
+
+
+def widen(stored: Expr, info: TensorInfo, math: Math) -> Expr:
+    if info.quantization:
+        return scaled(levels(stored, info), info.quantization.scale, math)
+    if info.dtype == "bfloat16":
+        return math.from_bits(convert(stored, "int32") << 16)
+    return convert(stored, "float32") if info.dtype == "float16" else stored
+
+
+def narrow(value: Expr, info: TensorInfo, math: Math) -> Expr:
+    """Rounds to the nearest. A value for a quantised tensor must be within its range."""
+    lanes = lanes_of(value)
+    if info.quantization:
+        if info.quantization.scale != 1:
+            value = value / filled(math.literal(Literal.of(info.quantization.scale)), lanes)
+        return convert(math.nearest_integer(value) + info.quantization.zero, info.dtype)
+    if info.dtype == "bfloat16":
+        # Ties go away from zero, which saves three operations. The carry would turn some NaNs into numbers.
+        rounded = (math.to_bits(value) + 0x8000) >> 16
+        return convert(tirx.Select(tirx.isnan(value), filled(_QUIET_NAN, lanes, "int32"), rounded), "uint16")
+    return convert(value, "float16") if info.dtype == "float16" else value

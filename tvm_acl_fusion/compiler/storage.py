@@ -1,0 +1,173 @@
+"""Chooses the type in which each tensor between groups is stored.
+
+The graph computes in float32 throughout, and kernels convert as they load and store. So only descriptors and
+variables change here. What TVM's own lowering or the caller reads keeps the model's type.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+from tvm import relax
+
+from relay_patterns import Partition
+from relay_patterns.blocks import Expr, constant, data_of, is_constant, is_output, reads
+from relay_patterns.partition import Group, Leftover
+from schedules.dots import DOTS, integer_dot
+from schedules.targets import Target
+from schedules.vocabulary import (
+    Conv2d,
+    ConvTranspose2d,
+    DepthwiseConv2d,
+    Literal,
+    MatMul,
+    Node,
+    Quantization,
+    Reduce,
+    TensorInfo,
+)
+from tvm_acl_fusion.errors import TargetError
+
+_HALVES = {"fp16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
+_WITH_WEIGHTS = Conv2d | ConvTranspose2d | MatMul
+
+
+class _Storage:
+    def __init__(self, partition: Partition) -> None:
+        self.partition, self.tensors, self.sources = partition, partition.tensors, partition.sources
+        self.fixed = {var for step in partition.steps if isinstance(step, Leftover) for var in reads(step.binding)}
+        self.names: defaultdict[Expr, list[str]] = defaultdict(list)  # a tensor and its views
+        for name, source in self.sources.items():
+            self.names[source].append(name)
+        self.readers: defaultdict[Expr, list[tuple[Group, Node]]] = defaultdict(list)
+        for group in self.groups:
+            made = {node.output for node in group.nodes}
+            for node in group.nodes:
+                for name in (name for name in node.tensors if name not in made):
+                    self.readers[self.sources[name]].append((group, node))
+
+    @property
+    def groups(self) -> list[Group]:
+        return [step for step in self.partition.steps if isinstance(step, Group)]
+
+    def is_free(self, name: str) -> bool:
+        """Whether only kernels of ours read it."""
+        return self.sources[name] not in self.fixed and not is_output(self.sources[name])
+
+    def move(self, name: str, source: Expr, dtype: str, quantization: Quantization | None = None) -> None:
+        """From now on the tensor and its views are read from `source`."""
+        for view in self.names.pop(old := self.sources[name]):
+            self.sources[view] = source
+            self.tensors[view] = replace(self.tensors[view], dtype=dtype, quantization=quantization)
+            self.names[source].append(view)
+        self.readers[source] += self.readers.pop(old, [])
+
+    def variable(self, name: str, dtype: str) -> relax.Var:
+        info = replace(self.tensors[name], dtype=dtype)
+        return relax.DataflowVar("v", relax.TensorType(info.shape, info.buffer_dtype))
+
+
+def _drop_widening_casts(storage: _Storage) -> None:
+    """A cast to float32 needs no kernel of its own, because any kernel can load the narrow type."""
+    dropped = set()
+    for group in storage.groups:
+        node = group.nodes[0]
+        if len(group.nodes) > 1 or getattr(node.op, "to", None) != "float32" or not storage.is_free(node.output):
+            continue
+        info, source = storage.tensors[node.tensors[0]], storage.sources[node.tensors[0]]
+        is_small = info.dtype == "int16" and is_constant(source) and np.abs(data_of(source), dtype=int).max() <= 255
+        if info == TensorInfo(info.shape, info.dtype) and (is_small or info.dtype in ("float16", "int8", "uint8")):
+            storage.move(node.output, source, info.dtype, None if info.dtype == "float16" else Quantization())
+            dropped.add(group)
+    storage.partition.steps = [step for step in storage.partition.steps if step not in dropped]
+
+
+def _integer_weights(storage: _Storage, node: Node) -> TensorInfo | None:
+    is_integer = isinstance(node.op, _WITH_WEIGHTS) and storage.tensors[node.tensors[1]].quantization
+    return storage.tensors[node.tensors[1]] if is_integer else None
+
+
+def _lowest_level(node: Node, before: dict[str, Node]) -> int | None:
+    """If the node rounds what was clamped to at most 256 integers around 0, the lowest of those."""
+    clamp = before.get(node.tensors[0]) if node.op.name == "round" and node.tensors else None
+    if not clamp or clamp.op.name != "clamp":
+        return None
+    low, high = (bound.value if isinstance(bound, Literal) else np.nan for bound in clamp.inputs[1:])
+    return int(low) if -255 <= low <= 0 and low.is_integer() and low <= high <= low + 255 else None
+
+
+def _scale(node: Node, levels: str) -> float | None:
+    """If the node multiplies the levels by a number, that number."""
+    match node.inputs:
+        case (str(name), Literal(value=scale)) if node.op.name == "mul" and name == levels and 0 < scale < np.inf:
+            return float(scale)
+    return None
+
+
+def _store_levels(storage: _Storage, group: Group, target: Target) -> None:
+    """Rounded and clamped values take one byte. Multiples of them are views of those bytes, with a scale."""
+    made = {node.output: node for node in group.nodes}
+    for levels, node in made.items():
+        if (lowest := _lowest_level(node, made)) is None or not storage.is_free(levels):
+            continue
+        scales = {levels: 1.0} | {name: scale for name, other in made.items() if (scale := _scale(other, levels))}
+        moved = [name for name in group.outputs if name in scales and storage.is_free(name)]
+        if not moved:
+            continue
+        # The type that its first conv multiplies in, so that it needs no copy.
+        readers = [reader for _, reader in storage.readers[storage.sources[levels]]]
+        weights = [_integer_weights(storage, x) for x in readers if not isinstance(x.op, DepthwiseConv2d)]
+        dtype = next((DOTS[integer_dot(x, target)].source for x in weights if x), "uint8")
+        variable, zero = storage.variable(levels, dtype), -lowest - 128 * (dtype == "int8")
+        for name in dict.fromkeys([levels, *moved]):
+            storage.move(name, variable, dtype, Quantization(zero, scales[name]))
+        group.outputs = [*(name for name in group.outputs if name not in moved), levels]
+
+
+def _narrowed(weights: np.ndarray, half: np.dtype) -> np.ndarray | None:
+    """None if the largest overflows, or is so small that it loses digits."""
+    limits, largest = ml_dtypes.finfo(half), max(float(weights.max()), -float(weights.min()))
+    return (
+        weights.astype(half) if largest == 0 or float(limits.smallest_normal) <= largest <= float(limits.max) else None
+    )
+
+
+def _store_halves(storage: _Storage, half: np.dtype) -> None:
+    wide = set()  # groups that read and write float32
+    for group in storage.groups:
+        root = group.nodes[0]
+        if isinstance(root.op, Reduce) and root.op.kind == "sum":
+            wide.add(group)
+        elif isinstance(root.op, _WITH_WEIGHTS) and is_constant(storage.sources[name := root.tensors[1]]):
+            if storage.tensors[name].dtype != "float32":
+                continue
+            if (weights := _narrowed(data_of(storage.sources[name]), half)) is None:
+                wide.add(group)
+            elif not isinstance(root.op, DepthwiseConv2d):  # whose few weights cost nothing
+                storage.move(name, constant(weights.view(TensorInfo((), half.name).buffer_dtype)), half.name)
+    for group in storage.groups:
+        for name in group.outputs if group not in wide else ():
+            readers = storage.readers[storage.sources[name]]
+            # What only goes into a mean is often a square.
+            gains = not any(reader in wide for reader, _ in readers) and not all(
+                isinstance(node.op, Reduce) for _, node in readers
+            )
+            if gains and storage.tensors[name].dtype == "float32" and storage.is_free(name):
+                storage.move(name, storage.variable(name, half.name), half.name)
+
+
+def choose_storage(partition: Partition, target: Target, precision: str) -> None:
+    if precision == "bf16" and "bf16" not in target.dots:
+        raise TargetError(
+            "the precision bf16 needs a CPU with a bf16 dot product (avx512_bf16 on x86, bf16 on Arm), "
+            "and this target has none; use fp16 or fp32"
+        )
+    storage = _Storage(partition)
+    _drop_widening_casts(storage)
+    # A byte cannot hold NaN. That is as ONNX defines quantising, but a float model may clamp and round too.
+    if any(_integer_weights(storage, group.nodes[0]) for group in storage.groups):
+        for group in storage.groups:
+            _store_levels(storage, group, target)
+    if precision in _HALVES:
+        _store_halves(storage, _HALVES[precision])
