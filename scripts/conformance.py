@@ -119,7 +119,7 @@ def _report(cases: list[TestCase], outcomes: dict[tuple[str, bool], str], target
         + _table(["", *map(str.capitalize, OUTCOMES)], summary)
         + "\n## Supported operators\n\nThe counts leave out the cases that expand an operator into others.\n\n"
         + _table(["Operator", "Attributes", "Cases", "Right as shipped", "Right with parameters constant"], rows)
-        + f"\n## Unsupported operators\n\n{', '.join(missing)}, and every operator of another domain.\n"
+        + f"\n## Unsupported operators\n\n{', '.join(missing)}, and the rest of other domains.\n"
     )
 
 

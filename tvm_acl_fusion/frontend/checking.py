@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 from onnx.defs import OpSchema
 
-from tvm_acl_fusion.frontend import dtypes
+from tvm_acl_fusion.frontend import dtypes, microsoft
 from tvm_acl_fusion.frontend.limits import NEWEST_OPSET, OLDEST_OPSET, Refusal, require
 from tvm_acl_fusion.frontend.node import Operator
 from tvm_acl_fusion.frontend.table import OPERATORS
@@ -17,14 +17,17 @@ _TYPE_STRINGS = {name: f"tensor({onnx.TensorProto.DataType.Name(code).lower()})"
 
 
 def look_up(node: onnx.NodeProto, opset: int | None) -> tuple[Operator, OpSchema]:
-    require(node.domain in ("", "ai.onnx"), f"operators of the domain {node.domain!r} are not supported")
-    require(node.op_type in OPERATORS, "the operator is not supported")
-    if opset is None:
-        raise Refusal("the model imports no opset for ONNX's own operators")
-    schema = _schema(node.op_type, opset)
+    if node.domain == microsoft.DOMAIN:
+        operator, schema = microsoft.look_up(node.op_type)
+    else:
+        require(node.domain in ("", "ai.onnx"), f"operators of the domain {node.domain!r} are not supported")
+        require(node.op_type in OPERATORS, "the operator is not supported")
+        if opset is None:
+            raise Refusal("the model imports no opset for ONNX's own operators")
+        operator, schema = OPERATORS[node.op_type], _schema(node.op_type, opset)
     require(schema.min_input <= len(node.input) <= schema.max_input, f"it cannot have {len(node.input)} inputs")
     require(schema.min_output <= len(node.output) <= schema.max_output, f"it cannot have {len(node.output)} outputs")
-    return OPERATORS[node.op_type], schema
+    return operator, schema
 
 
 @cache

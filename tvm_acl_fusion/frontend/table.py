@@ -1,5 +1,6 @@
 """The one table of what the front end accepts. An operator, attribute, value or type that is not here is refused."""
 
+from tvm_acl_fusion.frontend import levels
 from tvm_acl_fusion.frontend.dtypes import COMPUTED, FLOATS, STORED
 from tvm_acl_fusion.frontend.node import Node, Operator
 from tvm_acl_fusion.frontend.operators import (
@@ -18,7 +19,7 @@ from tvm_acl_fusion.frontend.operators import (
 )
 from tvm_acl_fusion.frontend.operators import elementwise as each
 from tvm_acl_fusion.frontend.operators.elementwise import chain, formula, plain
-from tvm_acl_fusion.frontend.primitives import matmul
+from tvm_acl_fusion.frontend.operators.quantization import on_levels
 from tvm_acl_fusion.frontend.tensor import Tensor, where
 
 _WINDOW = "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides"
@@ -47,9 +48,9 @@ OPERATORS: dict[str, Operator] = {
     "GlobalLpPool": Operator(formula(pooling.global_lp_pool), "p"),
     "GlobalMaxPool": Operator(pooling.global_pool("max")),
     "LpPool": Operator(pooling.lp_pool, f"{_POOL} p"),
-    "MatMul": Operator(formula(matmul)),
-    "MaxPool": Operator(pooling.max_pool, f"{_POOL} storage_order=0|1"),
-    "Resize": Operator(resize.resize, _RESIZE),
+    "MatMul": Operator(formula(linear.matrix_product)),
+    "MaxPool": Operator(on_levels(pooling.max_pool), f"{_POOL} storage_order=0|1"),
+    "Resize": Operator(on_levels(resize.resize), _RESIZE),
     "Upsample": Operator(resize.resize, "mode=nearest|linear scales"),
     # Normalisation
     "BatchNormalization": Operator(normalization.batch_norm, "epsilon momentum spatial=1 training_mode=0"),
@@ -86,7 +87,7 @@ OPERATORS: dict[str, Operator] = {
     "Abs": Operator(formula(each.absolute)),
     "Acos": Operator(formula(each.acos)),
     "Acosh": Operator(formula(each.acosh)),
-    "Add": Operator(plain("add")),
+    "Add": Operator(formula(levels.add)),
     "Asin": Operator(formula(each.asin)),
     "Asinh": Operator(formula(each.asinh)),
     "Atan": Operator(plain("atan")),
@@ -138,7 +139,7 @@ OPERATORS: dict[str, Operator] = {
     "Where": Operator(formula(where)),
     "Xor": Operator(plain("not_equal")),
     # Reductions
-    "ArgMax": Operator(reduction.arg("max"), _ARG),
+    "ArgMax": Operator(on_levels(reduction.arg("max")), _ARG),
     "ArgMin": Operator(reduction.arg("min"), _ARG),
     "CumProd": Operator(reduction.running("prod"), _RUNNING),
     "CumSum": Operator(reduction.running("sum"), _RUNNING),
@@ -155,31 +156,31 @@ OPERATORS: dict[str, Operator] = {
     "TopK": Operator(reduction.top_k, "axis k largest=0|1 sorted=0|1"),
     # Constants and shapes
     "CenterCropPad": Operator(shapes.center_crop_pad, "axes"),
-    "Concat": Operator(shapes.concat, "axis"),
+    "Concat": Operator(on_levels(shapes.concat), "axis"),
     "Constant": Operator(shapes.literal, "value value_float value_floats value_int value_ints"),
     "ConstantOfShape": Operator(shapes.constant_of_shape, "value"),
-    "DepthToSpace": Operator(formula(shapes.depth_to_space), "blocksize mode=DCR|CRD"),
-    "Expand": Operator(shapes.expand),
+    "DepthToSpace": Operator(on_levels(formula(shapes.depth_to_space)), "blocksize mode=DCR|CRD"),
+    "Expand": Operator(on_levels(shapes.expand)),
     "EyeLike": Operator(shapes.eye_like, "dtype k"),
-    "Flatten": Operator(formula(shapes.as_matrix), "axis"),
+    "Flatten": Operator(on_levels(formula(shapes.as_matrix)), "axis"),
     "Identity": Operator(Node.input),
     "NonZero": Operator(shapes.non_zero),
-    "Pad": Operator(shapes.pad, "mode=constant|reflect|edge|wrap pads value"),
+    "Pad": Operator(on_levels(shapes.pad), "mode=constant|reflect|edge|wrap pads value"),
     "Range": Operator(shapes.arange, "stash_type=1"),
-    "Reshape": Operator(shapes.reshape_to, "allowzero=0|1"),
+    "Reshape": Operator(on_levels(shapes.reshape_to), "allowzero=0|1"),
     "Shape": Operator(shapes.shape, "end start"),
     "Size": Operator(shapes.size),
-    "Slice": Operator(shapes.strided_slice, "axes ends starts"),
-    "SpaceToDepth": Operator(formula(shapes.space_to_depth), "blocksize mode=DCR|CRD"),
-    "Split": Operator(shapes.split, "axis num_outputs split"),
-    "Squeeze": Operator(shapes.squeeze, "axes"),
-    "Tile": Operator(shapes.tile),
-    "Transpose": Operator(shapes.permute, "perm"),
+    "Slice": Operator(on_levels(shapes.strided_slice), "axes ends starts"),
+    "SpaceToDepth": Operator(on_levels(formula(shapes.space_to_depth)), "blocksize mode=DCR|CRD"),
+    "Split": Operator(on_levels(shapes.split), "axis num_outputs split"),
+    "Squeeze": Operator(on_levels(shapes.squeeze), "axes"),
+    "Tile": Operator(on_levels(shapes.tile)),
+    "Transpose": Operator(on_levels(shapes.permute), "perm"),
     "Trilu": Operator(shapes.triangle, "upper=0|1"),
-    "Unsqueeze": Operator(shapes.unsqueeze, "axes"),
+    "Unsqueeze": Operator(on_levels(shapes.unsqueeze), "axes"),
     # Gathers and scatters
     "Compress": Operator(indexing.compress, "axis"),
-    "Gather": Operator(formula(indexing.gather), "axis"),
+    "Gather": Operator(on_levels(formula(indexing.gather)), "axis"),
     "GatherElements": Operator(formula(indexing.gather_elements), "axis"),
     "GatherND": Operator(formula(indexing.gather_nd), "batch_dims"),
     "OneHot": Operator(indexing.one_hot, "axis"),

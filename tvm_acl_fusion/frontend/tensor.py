@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,23 @@ from tvm import relax, te
 
 from tvm_acl_fusion.frontend import dtypes
 from tvm_acl_fusion.frontend.limits import Refusal, checked_shape, require
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """Notes that a tensor equals `whole × scale + offset`, where `whole` holds whole numbers."""
+
+    whole: Tensor
+    scale: np.ndarray
+    offset: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Levels:
+    """Notes that a tensor holds 8-bit codes minus their zero point."""
+
+    bounds: tuple[int, int]
+    multiples: dict[float, Tensor] = field(default_factory=dict)  # by scale, so that each is computed once
 
 
 @dataclass(eq=False, repr=False)
@@ -30,6 +47,8 @@ class Tensor:
     make: Callable[..., Any] | None = None  # from the inputs' Relax values to a call
     kernel: str | None = None  # if set, `make` works on TE tensors, and this names its function
     origin: str | None = None  # the name of the ONNX node
+    affine: Affine | None = None  # `frontend.levels` writes and reads these two
+    levels: Levels | None = None
 
     @property
     def rank(self) -> int:

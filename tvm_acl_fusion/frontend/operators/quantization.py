@@ -1,16 +1,22 @@
-"""Quantised operators, spelled out in plain arithmetic."""
+"""Quantised operators: in the forms of `frontend.levels` where they fit, and otherwise in plain arithmetic."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from tvm_acl_fusion.frontend import dtypes
+from tvm_acl_fusion.frontend import dtypes, levels
 from tvm_acl_fusion.frontend.limits import require
-from tvm_acl_fusion.frontend.node import Node
+from tvm_acl_fusion.frontend.node import Converter, Node
 from tvm_acl_fusion.frontend.operators.convolution import add_bias, convolve
 from tvm_acl_fusion.frontend.operators.elementwise import clamp, convert_type
+from tvm_acl_fusion.frontend.operators.linear import gemm, matrix_product
 from tvm_acl_fusion.frontend.primitives import along, broadcasts_to, matmul, replaced, reshape, take
-from tvm_acl_fusion.frontend.tensor import Tensor, apply, cast
+from tvm_acl_fusion.frontend.tensor import Tensor, apply, cast, constant
 
-_TARGETS = frozenset({"int8", "uint8", "int16", "uint16"})
+_BYTES = frozenset({"int8", "uint8"})
+_TARGETS = _BYTES | {"int16", "uint16"}
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
@@ -35,21 +41,65 @@ def _parameters(node: Node) -> tuple[Tensor, Tensor | None]:
     return _spread(node.input(1), x, *layout), zero and _spread(zero, x, *layout)
 
 
+def _per_tensor(scale: Tensor, zero: Tensor | None) -> tuple[float, int] | None:
+    """The scale and the zero point, if each is one constant and the scale is positive."""
+    zeros = zero.array if zero else np.array(0)
+    if scale.array is None or zeros is None or scale.rank or zeros.ndim or not 0 < scale.array < math.inf:
+        return None
+    return float(scale.array), int(zeros)
+
+
+def _quantized(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: str) -> Tensor:
+    if dtype in _BYTES and x.dtype == "float32" and x.array is None and (parameters := _per_tensor(scale, zero)):
+        return levels.quantized(x, *parameters, dtype)
+    ratio = x / scale
+    if x.dtype in dtypes.HALVES:  # Here the rounding of the quotient decides which integer comes out.
+        ratio = convert_type(cast(ratio, "float32"), x.dtype)
+    return _saturate(ratio, zero, dtype)
+
+
+def _dequantized(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    scale, zeros = cast(scale, "float32"), zero.array if zero else np.array(0)
+    if x.dtype in _BYTES and x.array is None and (parameters := _per_tensor(scale, zero)):
+        return levels.dequantized(levels.from_codes(x, parameters[1]), parameters[0])
+    if x.dtype in _BYTES and x.array is not None and scale.array is not None and zeros is not None:
+        return levels.dequantized_weights(x.array, scale.array, zeros)
+    x = cast(x, "float32")
+    return (x - cast(zero, "float32") if zero else x) * scale
+
+
 def quantize(node: Node) -> Tensor:
     scale, zero = _parameters(node)
     dtype = zero.dtype if zero else dtypes.from_code(node.get("output_dtype") or dtypes.CODES["uint8"])
     precision = dtypes.from_code(node["precision"], dtypes.FLOATS) if node.get("precision") else scale.dtype
     require(precision in dtypes.FLOATS, f"a scale of type {precision} is not supported")
-    ratio = convert_type(node.input(), precision) / convert_type(scale, precision)
-    if precision in dtypes.HALVES:  # Here the rounding of the quotient decides which integer comes out.
-        ratio = convert_type(cast(ratio, "float32"), precision)
-    return _saturate(ratio, zero, dtype)
+    return _quantized(convert_type(node.input(), precision), convert_type(scale, precision), zero, dtype)
 
 
 def dequantize(node: Node) -> Tensor:
-    x, (scale, zero) = cast(node.input(), "float32"), _parameters(node)
+    scale, zero = _parameters(node)
     dtype = dtypes.from_code(node.get("output_dtype") or dtypes.CODES[scale.dtype], dtypes.FLOATS)
-    return cast((x - cast(zero, "float32") if zero else x) * cast(scale, "float32"), dtype)
+    return cast(_dequantized(node.input(), scale, zero), dtype)
+
+
+def _scalars(node: Node, index: int) -> tuple[Tensor, Tensor | None]:
+    scale, zero = node.input(index), node.optional(index + 1)
+    require(scale.size == 1 and (not zero or zero.size == 1), "it takes one scale and zero point for a whole tensor")
+    return cast(reshape(scale, ()), "float32"), zero and reshape(zero, ())
+
+
+def dequantize_input(node: Node, index: int, axis: int | None = None) -> Tensor:
+    """An input that its scale and zero point follow. They may vary along `axis`, if that is given."""
+    x, zero = node.input(index), node.optional(index + 2)
+    if axis is None:
+        return _dequantized(x, *_scalars(node, index + 1))
+    return _dequantized(x, _per_line(node.input(index + 1), x, axis), zero and _per_line(zero, x, axis))
+
+
+def quantize_output(node: Node, y: Tensor, index: int, dtype: str = "uint8") -> Tensor:
+    """`y` by the scale and zero point at `index`. It has the zero point's type, or without one `dtype`."""
+    scale, zero = _scalars(node, index)
+    return _quantized(y, scale, zero, zero.dtype if zero else dtype)
 
 
 def _centered(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
@@ -80,13 +130,64 @@ def _requantize(node: Node, total: Tensor, left_scale: Tensor, right_scale: Tens
     return _saturate(cast(total, "float32") * factor, zero, zero.dtype)
 
 
+def _integer_operands(node: Node, axis: int) -> tuple[Tensor, Tensor] | None:
+    """The dequantised operands of a QLinear product, if it has the form of `levels.product`."""
+    if any(x and x.array is None for x in node.inputs[1:]) or node.input(1).size * node.input(2).size != 1:
+        return None
+    x, weights = dequantize_input(node, 0), dequantize_input(node, 3, axis)
+    return (x, weights) if levels.is_integer_product(x, weights, axis) else None
+
+
+def _bias(node: Node, index: int, factor: float = 1) -> Tensor | None:
+    """An int32 bias as floats. Its unit is the product of the operands' scales."""
+    bias = node.optional(index)
+    if bias is None:
+        return None
+    x_scale, weight_scale = (cast(reshape(x, [x.size]), "float32") for x in (node.input(1), node.input(4)))
+    return cast(bias, "float32") * (x_scale * weight_scale * factor)
+
+
 def qlinear_conv(node: Node) -> Tensor:
+    if node.input().rank < 5 and (operands := _integer_operands(node, 0)):
+        return quantize_output(node, add_bias(convolve(node, *operands), _bias(node, 8)), 6)
     x, x_scale, x_zero, weight, weight_scale, weight_zero = map(node.input, range(6))
     total = add_bias(convolve(node, _centered(x, x_zero, 1), _centered(weight, weight_zero, 0)), node.optional(8))
     return _requantize(node, total, reshape(x_scale, ()), _spread(weight_scale, total, 1))
 
 
 def qlinear_matmul(node: Node) -> Tensor:
+    if operands := _integer_operands(node, -1):
+        return quantize_output(node, matrix_product(*operands), 6)
     a, a_scale, a_zero, b, b_scale, b_zero = map(node.input, range(6))
     total = matmul(_centered(a, a_zero, -2), _centered(b, b_zero, -1))
     return _requantize(node, total, _per_line(a_scale, total, -2), _per_line(b_scale, total, -1))
+
+
+def qgemm(node: Node) -> Tensor:
+    a, b = dequantize_input(node, 0), dequantize_input(node, 3, 0 if node["transB"] else 1)
+    y = gemm(replace(node, inputs=[a, b, _bias(node, 6, node["alpha"])]))
+    return quantize_output(node, y, 7) if node.optional(7) else y
+
+
+def on_levels(convert: Converter) -> Converter:
+    """Lets an operator that only picks or moves elements work on a quantised tensor's levels, where it is fused."""
+
+    def converted(node: Node) -> Tensor | Sequence[Tensor | None]:
+        codes, zero = node.input(), levels.zero_of(node.input())
+        if zero is None:
+            return convert(node)
+        inputs = list(node.inputs)
+        if node.schema.name == "Pad" and not ((fill := node.optional(2)) and fill.size):
+            inputs = [*inputs[:2], constant(0, codes.dtype), *inputs[3:]]
+        if node.schema.name == "Resize" and (
+            node["mode"] != "nearest" or "tf_crop_and_resize" in node.attributes.values()
+        ):
+            zero = 0  # Ties round to even codes, not even levels, and the extrapolation value is a code.
+        inputs = [levels.from_codes(x, zero) if x and x.dtype == codes.dtype else x for x in inputs]
+        results = convert(replace(node, inputs=inputs))
+        return [
+            levels.to_codes(y, zero, codes.dtype) if y and y.dtype == "float32" else y
+            for y in ([results] if isinstance(results, Tensor) else results)
+        ]
+
+    return converted
