@@ -2,10 +2,13 @@
 
     python scripts/benchmark.py models/resnet18.onnx models/ocr.onnx@1x3x48x320 [--threads 1 2] [--also unfused]
     python scripts/benchmark.py models/resnet18.onnx --target opencl --device-name H100 [--also numpy tf32 fp16]
+    python scripts/benchmark.py models/resnet18.onnx --precision bf16 [--also fp32]
     python scripts/benchmark.py models/resnet50.onnx --costs
 
-The peers are ONNX Runtime and OpenVINO on the CPU, and cuDNN in strict fp32 on a GPU. Idle threads spin, so each
-engine has a process of its own, and they take turns in rounds. A figure is the median of the rounds' medians.
+The peers are ONNX Runtime and OpenVINO on the CPU, which read the same file, quantised or not, and cuDNN in strict
+fp32 on a GPU. For bf16 on the CPU the peer is OpenVINO in bf16, and for fp16 on a GPU it is cuDNN in fp16. In --also,
+fp32 is ours, and tf32 and fp16 are cuDNN's. Idle threads spin, so each engine has a process of its own, and they take
+turns in rounds. A figure is the median of the rounds' medians.
 """
 
 import argparse
@@ -31,13 +34,20 @@ ENGINES: dict[str, Callable[[Job], Run]] = {
     "tuned": functools.partial(engines.ours, tuned=True),
     "unfused": functools.partial(engines.ours, fused=False),
     "numpy": functools.partial(engines.ours, on_device=False),
+    "ours fp32": functools.partial(engines.ours, precision="fp32"),
     "ONNX Runtime": engines.onnx_runtime,
     "OpenVINO": engines.open_vino,
+    "OpenVINO bf16": functools.partial(engines.open_vino, hint="bf16"),
     "cuDNN fp32": engines.cudnn,
-    "tf32": functools.partial(engines.cudnn, precision="tf32"),
-    "fp16": functools.partial(engines.cudnn, precision="fp16"),
+    "cuDNN tf32": functools.partial(engines.cudnn, precision="tf32"),
+    "cuDNN fp16": functools.partial(engines.cudnn, precision="fp16"),
 }
 PEERS = {"cpu": ["ONNX Runtime", "OpenVINO"], "opencl": ["cuDNN fp32"]}
+PEERS_BY_PRECISION: dict[tuple[str, str | None], list[str]] = {
+    ("cpu", "bf16"): ["OpenVINO bf16"],
+    ("opencl", "fp16"): ["cuDNN fp16"],
+}
+ALSO = {"unfused": "unfused", "numpy": "numpy", "fp32": "ours fp32", "tf32": "cuDNN tf32", "fp16": "cuDNN fp16"}
 SETTLE = 0.15  # seconds for the last engine's threads to stop spinning
 
 _loaded: list[Run] = []  # in each worker: its engine
@@ -79,8 +89,12 @@ def print_row(*cells: object) -> None:
     print("|", " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
 
 
+def peers_of(job: Job) -> list[str]:
+    return PEERS_BY_PRECISION.get((job.target, job.precision), PEERS[job.target])
+
+
 def latencies(jobs: Sequence[Job], names: list[str], rounds: int) -> None:
-    peers, ours = PEERS[jobs[0].target], [name for name in names if name in ("ours", "tuned")]
+    peers, ours = peers_of(jobs[0]), [name for name in names if name in ("ours", "tuned")]
     print_row("model", "input", *(f"{name}, ms" for name in names), *(f"speed-up, {name}" for name in ours))
     print_row(*["---"] * (2 + len(names) + len(ours)))
     workers, ratios = {name: _worker() for name in names}, []
@@ -111,7 +125,7 @@ def _compile(job: Job, path: Path) -> float:
 
     compile_model = acl.compile
     start = time.perf_counter()
-    compile_model(job.model, job.target, {job.input: job.shape}).save(path)
+    compile_model(job.model, job.target, {job.input: job.shape}, job.precision).save(path)
     return time.perf_counter() - start
 
 
@@ -176,20 +190,27 @@ def main() -> None:
     parser.add_argument("--device-name", default="NVIDIA", help="text that the GPU's name must have")
     parser.add_argument("--threads", type=int, nargs="+", default=[1])
     parser.add_argument("--records", type=Path, help="adds a column for the tuned model")
-    parser.add_argument("--also", nargs="+", default=[], choices=["unfused", "numpy", "tf32", "fp16"])
+    parser.add_argument("--also", nargs="+", default=[], choices=list(ALSO))
+    parser.add_argument("--precision", choices=["fp32", "fp16", "bf16"], help="ours; by default the model's own")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--costs", action="store_true", help="compiling, starting, memory and one call, for one model")
     arguments = parser.parse_args()
     models: list[tuple[Path, str, tuple[int, ...]]] = [_apart(_describe, model) for model in arguments.models]
     for threads in arguments.threads:
-        jobs = [Job(*model, arguments.target, threads, arguments.records, arguments.device_name) for model in models]
+        settings = arguments.target, threads, arguments.records, arguments.device_name, arguments.precision
+        jobs = [Job(*model, *settings) for model in models]
         print(f"\n{arguments.device_name if arguments.target == 'opencl' else f'{threads} thread(s)'}\n")
         if arguments.costs:
             with tempfile.TemporaryDirectory() as folder:
                 costs(jobs[0], Path(folder))
         else:
-            names = ["ours", *["tuned"] * bool(arguments.records), *PEERS[arguments.target], *arguments.also]
-            latencies(jobs, names, arguments.rounds)
+            names = [
+                "ours",
+                *["tuned"] * bool(arguments.records),
+                *peers_of(jobs[0]),
+                *map(ALSO.__getitem__, arguments.also),
+            ]
+            latencies(jobs, list(dict.fromkeys(names)), arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """Checks whole networks against ONNX Runtime, in this process and from a saved file in a new one.
 
     python scripts/check_models.py --target opencl models/*.onnx shufflenet densenet121 inception_v1
+    python scripts/check_models.py --originals models models/int8/*.onnx
 
 A name with no .onnx is one of the light models of the `onnx` package, with seeded random weights. It also fails if a
-conv, matmul or pool is left to TVM, and lists what is left and the kernels that are element-wise alone.
+conv, matmul or pool is left to TVM, and lists what is left and the kernels that are element-wise alone. With
+--originals, a quantised model must also be as close to its float32 original as ONNX Runtime's result for it is.
 """
 
 import argparse
@@ -19,15 +21,34 @@ from engines import model_and_shape
 import tvm_acl_fusion as acl
 from schedules.vocabulary.elementwise import ARITY
 from tvm_acl_fusion.cli.demo import sample_model
-from tvm_acl_fusion.cli.running import open_oracle
-from tvm_acl_fusion.measuring import TOLERANCE, random_inputs, relative_error
+from tvm_acl_fusion.frontend import read_model, signature
+from tvm_acl_fusion.measuring import random_inputs
+from tvm_acl_fusion.oracle import Oracle, error_of, limits
+from tvm_acl_fusion.precision import LIMITS
+
+INPUTS = 8  # on which a quantised model is compared with its float32 original
+AS_CLOSE = 1.1  # our error may be this many times ONNX Runtime's; both are sums of random roundings
 
 
-def check(argument: str, target: str, folder: Path) -> bool:
+def is_as_close(session: acl.InferenceSession, quantized: Path, original: Path) -> bool:
+    """Prints the root mean square of our error and of ONNX Runtime's, over that of the original's outputs."""
+    truth, peer = Oracle(original), Oracle(quantized, optimised=True)
+    names, squares = [spec.name for spec in session.get_outputs()], np.zeros(3)
+    for seed in range(2, 2 + INPUTS):  # the earlier seeds are those of the check and of the calibration
+        feeds = random_inputs(session.get_inputs(), seed)
+        results = truth.run(names, feeds).values(), session.run(None, feeds), peer.run(names, feeds).values()
+        for right, ours, theirs in zip(*results, strict=True):
+            squares += [np.square(y, dtype=np.float64).sum() for y in (ours - right, theirs - right, right)]
+    ours, theirs = np.sqrt(squares[:2] / squares[2])
+    verdict = "ok" if ours <= AS_CLOSE * theirs else "FAILED"
+    print(f"{verdict} against {original} on {INPUTS} inputs: our error is {ours:.4f}, and ONNX Runtime's {theirs:.4f}")
+    return verdict == "ok"
+
+
+def check(argument: str, target: str, precision: str | None, originals: Path | None, folder: Path) -> bool:
     path, shape = model_and_shape(argument)
-    model = path.read_bytes() if ".onnx" in argument else sample_model(argument).SerializeToString()
-    oracle = open_oracle(model)
-    compiled = acl.compile(model, target, {oracle.get_inputs()[0].name: shape} if shape else None)
+    model = read_model(path) if ".onnx" in argument else sample_model(argument)
+    compiled = acl.compile(model, target, {signature(model).inputs[0].name: shape} if shape else None, precision)
     session = acl.InferenceSession(compiled)
     feeds = random_inputs(session.get_inputs())
     compiled.save(folder / "model.so")
@@ -36,29 +57,37 @@ def check(argument: str, target: str, folder: Path) -> bool:
     device = session.loaded(feeds).executor.device_name
     printed = subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
     assert f"on {device}" in printed, f"the new process did not use {device}: {printed}"
-    expected = oracle.run(None, feeds)
+    expected = Oracle(model).run([spec.name for spec in session.get_outputs()], feeds)
+    allowed = limits(model, compiled.plan["precision"], feeds, expected)
     here, apart = (
-        max(map(relative_error, results, expected))
+        list(map(error_of, results, expected.values()))
         for results in (session.run(None, feeds), np.load(folder / "out.npz").values())
     )
     left = Counter(entry["op"] for entry in compiled.plan["unfused"])
     alone = sum(group["ops"][0] in ARITY for group in compiled.plan["groups"])
-    right = max(here, apart) <= TOLERANCE and not any(word in op for op in left for word in ("conv", "matmul", "pool"))
+    is_within = np.all(np.maximum(here, apart) <= list(allowed.values()))
+    right = bool(is_within) and not any(word in op for op in left for word in ("conv", "matmul", "pool"))
     print(
-        f"{'ok' if right else 'FAILED'} {Path(argument).name} on {device}: error "
-        f"{here:.1e}, from the file {apart:.1e}; {alone} element-wise kernels; left to TVM: {dict(left)}",
+        f"{'ok' if right else 'FAILED'} {Path(argument).name} in {compiled.plan['precision']} on {device}: "
+        f"error {max(here):.1e}, from the file {max(apart):.1e}, limit {max(allowed.values()):.1e}; "
+        f"{alone} element-wise kernels; left to TVM: {dict(left)}",
         flush=True,
     )
-    return right
+    return (originals is None or is_as_close(session, path, originals / path.name)) and right
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", metavar="MODEL.onnx[@SHAPE]|NAME")
     parser.add_argument("--target", default="cpu")
+    parser.add_argument("--precision", choices=list(LIMITS))
+    parser.add_argument("--originals", type=Path, metavar="FOLDER", help="holds the float32 models, by the same names")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        results = [check(model, arguments.target, Path(folder)) for model in arguments.models]
+        results = [
+            check(model, arguments.target, arguments.precision, arguments.originals, Path(folder))
+            for model in arguments.models
+        ]
     sys.exit(not all(results))
 
 

@@ -25,6 +25,7 @@ class Job:
     threads: int = 1
     records: Path | None = None
     device_name: str = ""  # text that the GPU's name must have
+    precision: str | None = None  # ours
 
     def feeds(self) -> dict[str, np.ndarray]:
         return {self.input: np.random.default_rng(0).standard_normal(self.shape, np.float32)}
@@ -36,7 +37,9 @@ def model_and_shape(argument: str) -> tuple[Path, tuple[int, ...] | None]:
     return (Path(f"{path}.onnx"), tuple(map(int, sizes.split("x")))) if sizes else (Path(path), None)
 
 
-def ours(job: Job, tuned: bool = False, fused: bool = True, on_device: bool = True) -> Run:
+def ours(
+    job: Job, tuned: bool = False, fused: bool = True, on_device: bool = True, precision: str | None = None
+) -> Run:
     import tvm
 
     import tvm_acl_fusion as acl
@@ -49,10 +52,11 @@ def ours(job: Job, tuned: bool = False, fused: bool = True, on_device: bool = Tr
 
     model: Any = job.model
     shapes, records = {job.input: job.shape}, job.records if tuned else None
+    precision = precision or job.precision
     if not fused:  # compiled apart, so that it stays out of the cache
         with mock.patch.object(fusion, "admit", admit_only_roots):
-            model = acl.compile(model, job.target, shapes)
-    session, feeds = acl.InferenceSession(model, job.target, shapes, records=records, threads=job.threads), job.feeds()
+            model = acl.compile(model, job.target, shapes, precision)
+    session, feeds = acl.InferenceSession(model, job.target, shapes, precision, records, job.threads), job.feeds()
     if job.target == "cpu":
         return lambda: session.run(None, feeds)
     device = session.device
@@ -73,14 +77,17 @@ def onnx_runtime(job: Job) -> Run:
     return lambda: session.run(None, feeds)
 
 
-def open_vino(job: Job) -> Run:
+def open_vino(job: Job, hint: str = "f32") -> Run:
     import openvino
 
     core, feeds = openvino.Core(), job.feeds()
     model = core.read_model(job.model)
     model.reshape(list(job.shape))
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": job.threads}
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    settings = {"INFERENCE_PRECISION_HINT": hint, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": job.threads}
+    compiled = core.compile_model(model, "CPU", settings)
+    used = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+    assert used == hint, f"OpenVINO computes in {used} on this CPU"
+    request = compiled.create_infer_request()
     return lambda: request.infer(feeds, share_inputs=True)
 
 

@@ -39,6 +39,16 @@ def test_compile_then_run(command, target):
     assert json.loads(command("explain model.so --json")[1])["groups"]
 
 
+def test_the_check_takes_its_limit_from_the_precision(command):
+    assert command("compile model.onnx -o model.so --precision fp16")[0] == 0
+    assert (
+        "in fp16" in command("explain model.so")[1] and "in fp16" in command("explain model.onnx --precision fp16")[1]
+    )
+    for line in ("run model.so --against model.onnx", "run model.onnx --check --precision fp16"):
+        code, printed = command(line)
+        assert code == 0 and "limit 1.0e-02" in printed
+
+
 def test_check_fails_on_a_mismatch(command):
     onnx.save(residual_block(seed=1)[0], "other.onnx")
     code, printed = command("run model.onnx --check --against other.onnx")

@@ -11,12 +11,10 @@ from tvm_acl_fusion.errors import InputError
 from tvm_acl_fusion.runtime.loaded import LoadedModel
 from tvm_acl_fusion.runtime.signature import TensorSpec
 
-TOLERANCE = 1e-4  # of the largest output
 
-
-def random_inputs(specs: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
+def random_inputs(specs: Sequence[TensorSpec], seed: int = 0) -> dict[str, np.ndarray]:
     """Normal values for floats, and 0 or 1 for other types, which may be indices."""
-    generator, feeds = np.random.default_rng(0), {}
+    generator, feeds = np.random.default_rng(seed), {}
     for spec in specs:
         shape: Any = spec.shape
         if not spec.is_static:

@@ -11,7 +11,7 @@ from typing import Any
 import tvm
 
 from tvm_acl_fusion.errors import InputError
-from tvm_acl_fusion.precision import check_precision
+from tvm_acl_fusion.precision import check_precision, precision_of
 from tvm_acl_fusion.runtime import tensors
 from tvm_acl_fusion.runtime.compiled import CompiledModel, is_compiled
 from tvm_acl_fusion.runtime.executor import ordered_feeds
@@ -61,7 +61,7 @@ class InferenceSession:
 
         if given or is_compiled(model):
             compiled = given or CompiledModel.load(model)
-            check_settings(compiled, target, shapes, host, records)
+            check_settings(compiled, target, shapes, precision, host, records)
             self._signature, self._is_gpu = compiled.signature, compiled.requirements.opencl
             self._fixed = load(compiled)
             return
@@ -72,7 +72,7 @@ class InferenceSession:
         from tvm_acl_fusion.tuning.applying import winners
 
         machine = resolve("cpu" if target is None else target, host, device)
-        source = OnnxModel(model, machine, shapes, progress, winners(records, machine))
+        source = OnnxModel(model, machine, shapes, progress, winners(records, machine), precision)
         self._signature, self._is_gpu = source.signature, source.machine.is_gpu
         if all(spec.is_static for spec in self._signature.inputs):
             compiled = source.compile({})
@@ -126,12 +126,16 @@ class InferenceSession:
         return model
 
 
-def check_settings(compiled: CompiledModel, target: Any, shapes: Shapes | None, host: Any, records: object) -> None:
+def check_settings(
+    compiled: CompiledModel, target: Any, shapes: Shapes | None, precision: str | None, host: Any, records: object
+) -> None:
     """A compiled model cannot change, so settings that say otherwise are mistakes."""
     needs = compiled.requirements
     cure = "leave that out, or compile the ONNX model again"
     if target not in (None, needs.target, "opencl" if needs.opencl else "cpu") or host is not None:
         raise InputError(f"the model is compiled for {needs.target}, not for {host or target}; {cure}")
+    if precision not in (None, compiled_in := precision_of(compiled.plan)):
+        raise InputError(f"the model is compiled in {compiled_in}, not in {precision}; {cure}")
     if records is not None:
         raise InputError(f"records apply when a model is compiled, and this one is compiled already; {cure}")
     known = {spec.name: spec.shape for spec in compiled.signature.inputs}

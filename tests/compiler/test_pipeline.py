@@ -20,7 +20,7 @@ def random(*shape):
     return RNG.standard_normal(shape, np.float32)
 
 
-def run(build, target, *arrays, shapes=None):
+def run(build, target, *arrays, shapes=None, precision=None):
     builder, device = relax.BlockBuilder(), tvm.opencl() if target == "opencl" else tvm.cpu()
     shapes = shapes or [array.shape for array in arrays]
     parameters = [relax.Var("x", relax.TensorType(shape, "float32")) for shape in shapes]
@@ -28,7 +28,7 @@ def run(build, target, *arrays, shapes=None):
         builder.emit_func_output(builder.emit(build(builder, *parameters)))
     target = tvm.target.Target("opencl", "llvm") if target == "opencl" else tvm.target.Target("llvm")
     cores = os.sched_getaffinity(0)
-    executable = tvm.compile(builder.get(), target, relax_pipeline=acl.pipeline(target))
+    executable = tvm.compile(builder.get(), target, relax_pipeline=acl.pipeline(target, precision=precision))
     assert os.sched_getaffinity(0) == cores
     with tempfile.TemporaryDirectory() as folder:
         executable.export_library(f"{folder}/model.so")
@@ -43,6 +43,18 @@ def conv(x, w):
     return reference.conv2d(x.transpose(0, 2, 3, 1), w.transpose(0, 2, 3, 1), padding=(1, 1, 1, 1)).transpose(
         0, 3, 1, 2
     )
+
+
+def test_precision(target):
+    x, first, second = random(1, 8, 6, 5), random(8, 8, 3, 3), random(4, 8, 3, 3)
+
+    def build(builder, x):
+        y = relax.op.nn.conv2d(x, relax.const(first), padding=1)
+        return relax.op.nn.conv2d(y, relax.const(second), padding=1)
+
+    actual, expected = run(build, target, x, precision="fp16")[0], conv(conv(x, first), second)
+    assert_close(actual, expected, 1e-2)
+    assert abs(actual - expected).max() > 1e-5 * abs(expected).max()
 
 
 def test_constant_weights_are_packed_when_compiling(target):

@@ -1,21 +1,17 @@
 """Models as ONNX Runtime's quantiser writes them, and the forms that they take in Relax."""
 
-import runpy
-from pathlib import Path
-
 import numpy as np
-import onnx
 import pytest
 from frontend.onnx_models import assert_same, build, check, noise, run
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from oracle import Net, oracle
+from quantizing import quantized
 from tvm import relax
 
 import tvm_acl_fusion as acl
 from tvm_acl_fusion.frontend import import_model, microsoft
 
-SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "quantize_models.py"))
 FORMS = ["qdq", "qoperator"]
 SIGNS = [("uint8", "int8"), ("int8", "int8"), ("uint8", "uint8")]
 
@@ -44,14 +40,9 @@ OTHERS = {
 }
 
 
-@pytest.fixture
-def quantized(tmp_path):
-    def make(layer, *options, **keywords):
-        net = Net()
-        SCRIPT["quantize"](net.model(layer(net)), tmp_path / "model.onnx", *options, **keywords)
-        return onnx.load(tmp_path / "model.onnx"), net.feeds
-
-    return make
+def quantized_net(layer, *options):
+    net = Net()
+    return quantized(net.model(layer(net)), *options), net.feeds
 
 
 def assert_within_a_step(model, feeds, target="cpu"):
@@ -75,8 +66,8 @@ def names(model):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("activations", "weights"), SIGNS)
 @pytest.mark.parametrize("per_channel", [False, True])
-def test_a_conv_is_whole_numbers_then_one_scale_and_bias(quantized, form, activations, weights, per_channel):
-    model, feeds = quantized(PRODUCTS["conv"], form, activations, weights, per_channel)
+def test_a_conv_is_whole_numbers_then_one_scale_and_bias(form, activations, weights, per_channel):
+    model, feeds = quantized_net(PRODUCTS["conv"], form, activations, weights, per_channel)
     assert names(model) == "divide clip round astype conv2d multiply add clip round multiply"
     # The quantiser centres unsigned weights on 128 when it goes by channel.
     assert calls(model)[3].args[0].ty.dtype == ("int16" if weights == "uint8" and not per_channel else "int8")
@@ -85,35 +76,35 @@ def test_a_conv_is_whole_numbers_then_one_scale_and_bias(quantized, form, activa
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("layer", sorted(set(PRODUCTS) - {"conv"}))
-def test_other_products(quantized, layer, form):
-    model, feeds = quantized(PRODUCTS[layer], form)
+def test_other_products(layer, form):
+    model, feeds = quantized_net(PRODUCTS[layer], form)
     assert names(model).count("astype") == names(model).count("divide") == 1
     assert_within_a_step(model, feeds)
 
 
 @pytest.mark.parametrize("groups", [1, 2])
-def test_transposed_conv(quantized, groups):
-    model, feeds = quantized(lambda net: net.ConvTranspose(image(net), net.random(4, 3, 2, 2), group=groups))
+def test_transposed_conv(groups):
+    model, feeds = quantized_net(lambda net: net.ConvTranspose(image(net), net.random(4, 3, 2, 2), group=groups))
     assert "astype conv2d_transpose multiply clip round" in names(model)
     assert_within_a_step(model, feeds)
 
 
 @pytest.mark.parametrize("operator", OTHERS)
-def test_operators_of_onnx_runtime(quantized, operator):
-    model, feeds = quantized(OTHERS[operator], "qoperator", "int8" if len(operator) % 2 else "uint8")
+def test_operators_of_onnx_runtime(operator):
+    model, feeds = quantized_net(OTHERS[operator], "qoperator", "int8" if len(operator) % 2 else "uint8")
     assert operator in [node.op_type for node in model.graph.node]
     assert "astype" not in names(model)
     assert_within_a_step(model, feeds)
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_network_casts_nothing_but_weights(quantized, form, target):
+def test_a_network_casts_nothing_but_weights(form, target):
     def network(net):
         x = net.MaxPool(net.Relu(net.conv(image(net), 4, 8)), kernel_shape=[2, 2], strides=[2, 2])
         x = net.GlobalAveragePool(net.Add(net.conv(x, 8, 8), x))
         return net.Gemm(net.Flatten(x), net.random(8, 5), net.random(5))
 
-    model, feeds = quantized(network, form)
+    model, feeds = quantized_net(network, form)
     assert names(model).count("astype") == 3
     assert_within_a_step(model, feeds, target)
 

@@ -36,11 +36,11 @@ app = typer.Typer(
 
 
 @app.command()
-def demo(target: Target = None, device: Device = None, threads: Threads = None) -> None:
+def demo(target: Target = None, device: Device = None, precision: Precision = None, threads: Threads = None) -> None:
     """Compile, check and time a ResNet-50 that needs no download."""
     from tvm_acl_fusion.cli.demo import run_demo
 
-    run_demo(target or "cpu", device, threads)
+    run_demo(target or "cpu", device, precision, threads)
 
 
 @app.command()
@@ -107,7 +107,9 @@ def run(
     feeds, shapes = running.read_inputs(inputs) if inputs else None, parse_shapes(shape)
     site = Site.parse(rpc, tracker, key)
     with console.progress() as step:
-        request = places.Request(model, target, host, device, shapes, records, threads, feeds, bool(trace), step)
+        request = places.Request(
+            model, target, host, device, shapes, precision, records, threads, feeds, bool(trace), step
+        )
         done = places.run_there(request, site) if site.server or site.tracker else places.run_here(request)
     if outputs:
         running.write_outputs(outputs, done.results)
@@ -117,7 +119,7 @@ def run(
     print(f"Latency: {done.latency * 1e3:.3f} ms on {console.printable(done.device)}")
     if trace:
         running.print_profile(done.kernels, trace)
-    if oracle_model and not running.print_agreement(done.results, running.open_oracle(oracle_model), done.feeds):
+    if oracle_model and not running.print_agreement(done.results, oracle_model, done.feeds, done.plan):
         raise typer.Exit(1)
 
 
@@ -144,7 +146,9 @@ def explain(
         check_output(svg, model, records)
     with console.progress() as step:
         step("Fusing operators")
-        plan, code = explaining.explain(model, target, host, device, parse_shapes(shape), records, with_source=source)
+        plan, code = explaining.explain(
+            model, target, host, device, parse_shapes(shape), precision, records, with_source=source
+        )
     if svg:
         write_text(svg, draw(plan))
     if as_json:

@@ -37,13 +37,13 @@ def sample_model(name: str = "resnet50") -> onnx.ModelProto:
     return model
 
 
-def run_demo(target: str, device: str | None, threads: int | None) -> None:
+def run_demo(target: str, device: str | None, precision: str | None, threads: int | None) -> None:
     print("ResNet-50 with seeded random weights\n")
     with console.progress() as step:
         step("Making the weights")
         model = sample_model()
         start = time.perf_counter()
-        session = InferenceSession(model, target, threads=threads, device=device, progress=step)
+        session = InferenceSession(model, target, precision=precision, threads=threads, device=device, progress=step)
         ready = time.perf_counter() - start
         step("Running")
         feeds = measuring.random_inputs(session.get_inputs())
@@ -52,7 +52,7 @@ def run_demo(target: str, device: str | None, threads: int | None) -> None:
     loaded = session.loaded(feeds)
     explaining.print_overview(loaded.plan)
     print(f"Ready in {ready:.1f} s\n")
-    agrees = running.print_agreement(results, running.open_oracle(model.SerializeToString()), feeds)
+    agrees = running.print_agreement(results, model, feeds, loaded.plan)
     print(f"Latency: {latency * 1e3:.2f} ms on {measuring.describe_device(loaded)}")
     if not agrees:
         raise typer.Exit(1)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm_acl_fusion.cli.console import print_table
 from tvm_acl_fusion.errors import InputError
+from tvm_acl_fusion.precision import precision_of
 from tvm_acl_fusion.runtime.compiled import CompiledModel, is_compiled
 
 Plan = dict[str, Any]
@@ -18,11 +19,12 @@ def explain(
     host: str | None,
     device: str | None,
     shapes: Mapping[str, Sequence[int]],
+    precision: str | None,
     records: Path | None,
     with_source: bool,
 ) -> tuple[Plan, str]:
     if is_compiled(model):
-        if with_source or target or host or device or shapes or records:
+        if with_source or target or host or device or shapes or precision or records:
             raise InputError(
                 "a compiled file holds only its own plan; for --source or other settings, give the ONNX model"
             )
@@ -35,17 +37,17 @@ def explain(
 
     machine = resolve(target or "cpu", host, device)
     tuned = winners(records, machine)
-    block = fuse_model(read_model(model), machine, shapes, tuned).block
-    code = codegen.source_of([unit.kernel for unit in block.workload.units], machine) if with_source else ""
-    return plan_of(block, machine, tuned), code
+    fused = fuse_model(read_model(model), machine, shapes, tuned, precision)
+    code = codegen.source_of([unit.kernel for unit in fused.block.workload.units], machine) if with_source else ""
+    return plan_of(fused, machine, tuned), code
 
 
 def summary(plan: Plan) -> str:
     operators = sum(len(group["ops"]) for group in plan["groups"])
     kernels = sum(kernel["stage"] == "run" for group in plan["groups"] for kernel in group["kernels"])
     return (
-        f"For {plan['target']}: {operators} operators in {len(plan['groups'])} fused groups, which run as "
-        f"{kernels} kernels; {len(plan['unfused'])} left to TVM."
+        f"For {plan['target']} in {precision_of(plan)}: {operators} operators in {len(plan['groups'])} fused groups, "
+        f"which run as {kernels} kernels; {len(plan['unfused'])} left to TVM."
     )
 
 

@@ -26,6 +26,7 @@ class Request:
     host: str | None
     device: str | None
     shapes: Mapping[str, Sequence[int]]
+    precision: str | None
     records: Path | None
     threads: int | None
     feeds: Arrays | None  # with None, seeded random ones
@@ -48,6 +49,7 @@ def run_here(request: Request) -> Run:
         request.model,
         request.target,
         request.shapes,
+        request.precision,
         records=request.records,
         threads=request.threads,
         device=request.device,
@@ -65,7 +67,7 @@ def run_here(request: Request) -> Run:
 def _compiled_for(link: Link, request: Request) -> CompiledModel:
     if is_compiled(request.model):
         compiled = CompiledModel.load(request.model)
-        check_settings(compiled, request.target, request.shapes, request.host, request.records)
+        check_settings(compiled, request.target, request.shapes, request.precision, request.host, request.records)
         return compiled
     from tvm_acl_fusion.compiler.cache import OnnxModel
     from tvm_acl_fusion.compiler.targets import is_gpu, resolve
@@ -73,7 +75,8 @@ def _compiled_for(link: Link, request: Request) -> CompiledModel:
 
     target = request.target or "cpu"
     machine = resolve(target, request.host, request.device, link.hardware(is_gpu(target), request.device))
-    source = OnnxModel(request.model, machine, request.shapes, request.progress, winners(request.records, machine))
+    tuned = winners(request.records, machine)
+    source = OnnxModel(request.model, machine, request.shapes, request.progress, tuned, request.precision)
     feeds = measuring.random_inputs(source.signature.inputs) if request.feeds is None else request.feeds
     pairs = ordered_feeds(source.signature, feeds)
     return source.compile({spec.name: value.shape for spec, value in pairs if not spec.is_static})

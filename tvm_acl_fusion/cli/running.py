@@ -1,7 +1,6 @@
 """The parts of `run`: arrays from and to files, timing, profiling, and the comparison with the oracle."""
 
 import json
-import os
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,8 +10,8 @@ import numpy as np
 
 from tvm_acl_fusion.cli.console import print_table, printable
 from tvm_acl_fusion.cli.options import write_text
-from tvm_acl_fusion.errors import InputError, ModelError, reason_of
-from tvm_acl_fusion.measuring import TOLERANCE, relative_error
+from tvm_acl_fusion.errors import InputError, reason_of
+from tvm_acl_fusion.precision import precision_of
 from tvm_acl_fusion.runtime.compiled import is_compiled
 from tvm_acl_fusion.runtime.files import replacing
 from tvm_acl_fusion.runtime.profile import KernelTime, chrome_trace
@@ -78,30 +77,16 @@ def model_to_check(model: Path, against: Path | None) -> Path:
     return against or model
 
 
-def open_oracle(model: Path | bytes) -> Any:
-    """ONNX Runtime with its own rewrites off."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # checking a model must not report to anyone
-    import onnxruntime
+def print_agreement(results: Arrays, model: Any, feeds: Arrays, plan: Mapping[str, Any]) -> bool:
+    """`model` is a path or a ModelProto."""
+    from tvm_acl_fusion import oracle  # only now, because a board has no onnx
+    from tvm_acl_fusion.frontend import read_model
 
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    try:
-        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # its errors share no base of their own
-        raise ModelError(f"ONNX Runtime cannot open the model to check it: {reason_of(error)}") from None
-
-
-def print_agreement(results: Arrays, oracle: Any, feeds: Arrays) -> bool:
-    try:
-        expected = oracle.run(list(results), dict(feeds))
-    except Exception as error:
-        raise ModelError(f"ONNX Runtime cannot run the model to check it: {reason_of(error)}") from None
+    expected = oracle.Oracle(model).run(list(results), feeds)
     agrees = True
-    for (name, actual), right in zip(results.items(), expected, strict=True):
-        # Two right float16 results may be a step or two of that type apart.
-        gap, limit = relative_error(actual, right), 2e-3 if right.dtype == np.float16 else TOLERANCE
+    for name, limit in oracle.limits(read_model(model), precision_of(plan), feeds, expected).items():
+        gap = oracle.error_of(results[name], expected[name])
         verdict = "matches" if gap <= limit else "DIFFERS from"
-        print(f"{printable(name)} {verdict} ONNX Runtime: error {gap:.1e} of the largest output (limit {limit:.0e})")
+        print(f"{printable(name)} {verdict} ONNX Runtime: error {gap:.1e} of the largest output (limit {limit:.1e})")
         agrees &= gap <= limit
     return agrees

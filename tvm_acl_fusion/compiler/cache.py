@@ -18,7 +18,7 @@ import tvm_acl_fusion
 from tvm_acl_fusion.compiler.model import ModelSource, Progress, Shapes, compile_model
 from tvm_acl_fusion.compiler.targets import Machine
 from tvm_acl_fusion.errors import Error
-from tvm_acl_fusion.frontend.reading import fix_shapes, read_model, signature
+from tvm_acl_fusion.frontend.reading import fix_shapes, own_precision, read_model, signature
 from tvm_acl_fusion.runtime.compiled import CompiledModel
 from tvm_acl_fusion.runtime.files import cache_folder, trim
 from tvm_acl_fusion.runtime.signature import Signature
@@ -58,10 +58,12 @@ class OnnxModel:
         shapes: Shapes | None,
         progress: Progress,
         tuned: Winners = NO_RECORDS,
+        precision: str | None = None,
     ) -> None:
         self._tuned = tuned
         progress("Reading the model")
         self.machine, self._progress, self._model = machine, progress, read_model(source)
+        self._precision = precision or own_precision(self._model)
         declared, shapes = signature(self._model), shapes or {}
         named = [spec for spec in declared.inputs if spec.name in shapes or spec.is_static]
         fixed = dict(zip([spec.name for spec in named], fix_shapes(named, shapes), strict=True))
@@ -76,14 +78,14 @@ class OnnxModel:
         inputs, machine = self.signature.inputs, self.machine
         fixed = dict(zip([spec.name for spec in inputs], fix_shapes(inputs, shapes), strict=True))
         target = (machine.name, machine.kernels, str(machine.tvm_target))
-        key = repr((self._digest, fixed, target, self._tuned, _compiler_version()))
+        key = repr((self._digest, fixed, target, self._precision, self._tuned, _compiler_version()))
         path = cache_folder() / "models" / f"{hashlib.sha256(key.encode()).hexdigest()}.so"
         with contextlib.suppress(Error):
             compiled = CompiledModel.load(path)
             with contextlib.suppress(OSError):
                 os.utime(path)
             return compiled
-        compiled = compile_model(self._model, machine, fixed, self._progress, self._tuned)
+        compiled = compile_model(self._model, machine, fixed, self._progress, self._tuned, self._precision)
         with contextlib.suppress(Error, OSError):  # a cache that cannot be written costs only time
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             compiled.save(path)

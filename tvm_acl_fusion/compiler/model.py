@@ -18,7 +18,7 @@ from tvm_acl_fusion.compiler.report import describe
 from tvm_acl_fusion.compiler.state import State
 from tvm_acl_fusion.compiler.targets import Machine, TargetLike, resolve
 from tvm_acl_fusion.errors import ModelError, reason_of
-from tvm_acl_fusion.frontend import import_model, read_model
+from tvm_acl_fusion.frontend import import_model, own_precision, read_model
 from tvm_acl_fusion.precision import check_precision
 from tvm_acl_fusion.runtime.compiled import CompiledModel
 from tvm_acl_fusion.runtime.signature import Signature
@@ -35,19 +35,27 @@ class FusedModel:
     module: tvm.IRModule
     signature: Signature
     block: FusedBlock
+    precision: str
 
 
 @one_at_a_time()
 def fuse_model(
-    model: onnx.ModelProto, machine: Machine, shapes: Shapes | None, tuned: Winners = NO_RECORDS
+    model: onnx.ModelProto,
+    machine: Machine,
+    shapes: Shapes | None,
+    tuned: Winners = NO_RECORDS,
+    precision: str | None = None,
 ) -> FusedModel:
+    precision = precision or own_precision(model)
     module, signature = import_model(model, shapes)
     module["main"] = _with_outputs_in_the_block(module["main"])
-    return FusedModel(module, signature, fuse(module["main"].body.blocks[0], machine.kernels, tuned))
+    return FusedModel(
+        module, signature, fuse(module["main"].body.blocks[0], machine.kernels, tuned, precision), precision
+    )
 
 
-def plan_of(block: FusedBlock, machine: Machine, tuned: Winners) -> dict[str, Any]:
-    return describe(block, machine) | {"records": tuned.summary(block)}
+def plan_of(fused: FusedModel, machine: Machine, tuned: Winners) -> dict[str, Any]:
+    return describe(fused.block, machine) | {"precision": fused.precision, "records": tuned.summary(fused.block)}
 
 
 def _with_outputs_in_the_block(function: relax.Function) -> relax.Function:
@@ -65,11 +73,16 @@ def _with_outputs_in_the_block(function: relax.Function) -> relax.Function:
 
 
 def compile_model(
-    model: onnx.ModelProto, machine: Machine, shapes: Shapes | None, progress: Progress, tuned: Winners = NO_RECORDS
+    model: onnx.ModelProto,
+    machine: Machine,
+    shapes: Shapes | None,
+    progress: Progress,
+    tuned: Winners = NO_RECORDS,
+    precision: str | None = None,
 ) -> CompiledModel:
     codegen.find_linker(machine)
     progress("Fusing operators")
-    fused = fuse_model(model, machine, shapes, tuned)
+    fused = fuse_model(model, machine, shapes, tuned, precision)
     module, workload = fused.module, fused.block.workload
     state: State[Expr] = State()
     prepared = state.prepared(workload, fused.block.partition.sources.__getitem__)
@@ -87,7 +100,7 @@ def compile_model(
         machine.requirements,
         fused.signature,
         tuple(state.recipes),
-        plan_of(fused.block, machine, tuned),
+        plan_of(fused, machine, tuned),
         library,
         [data_of(weights) for weights in state.weights],
     )
@@ -107,6 +120,7 @@ def compile(
     """Compiles an ONNX model, given as a path, as bytes or as a ModelProto.
 
     `shapes` gives the sizes of inputs that have free dimensions, and `records` is a file that `tune` wrote.
+    `precision` is fp32, fp16 or bf16; by default it is fp16 if the weights are stored so, and otherwise fp32.
     `host` names the CPU beside a GPU, and `device` is the OpenCL device whose tiles the target `opencl` takes.
     `progress` is called with the name of each step.
     """
@@ -114,4 +128,4 @@ def compile(
     machine = resolve(target, host, device)
     tuned = winners(records, machine)
     progress("Reading the model")
-    return compile_model(read_model(model), machine, shapes, progress, tuned)
+    return compile_model(read_model(model), machine, shapes, progress, tuned, precision)

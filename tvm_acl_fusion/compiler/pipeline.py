@@ -9,6 +9,7 @@ from tvm_acl_fusion.compiler import codegen
 from tvm_acl_fusion.compiler.fusion import FusedBlock, emit_block, fuse, map_blocks
 from tvm_acl_fusion.compiler.targets import TargetLike, resolve
 from tvm_acl_fusion.graph.workload import Stage
+from tvm_acl_fusion.precision import check_precision
 from tvm_acl_fusion.runtime.threads import caller, thread_count
 from tvm_acl_fusion.tuning.applying import winners
 from tvm_acl_fusion.tuning.records import RecordsPath
@@ -24,7 +25,7 @@ def _fold_prepare_stage(block: FusedBlock) -> dict[str, Expr]:
     constants = {}
     for unit in units:
         info = unit.kernel.epilogue.outputs[0]
-        result = tvm.runtime.empty(info.buffer_shape, info.dtype)
+        result = tvm.runtime.empty(info.buffer_shape, info.buffer_dtype)
         library[unit.kernel.name](*(block.partition.sources[name].value for name in unit.inputs), result)
         constants[unit.outputs[0]] = relax.const(result)
     return constants
@@ -34,10 +35,12 @@ def pipeline(
     target: TargetLike = "cpu",
     records: RecordsPath | None = None,
     *,
+    precision: str | None = None,
     host: TargetLike | None = None,
     device: int | str | None = None,
 ) -> tvm.transform.Pass:
     """For `tvm.compile(module, target, relax_pipeline=pipeline(target))`."""
+    check_precision(precision)
     machine = resolve(target, host, device)
     tuned = winners(records, machine)
 
@@ -46,7 +49,7 @@ def pipeline(
         kernels: list[Kernel] = []
 
         def rewrite(block: relax.DataflowBlock) -> relax.DataflowBlock:
-            fused = fuse(block, machine.kernels, tuned)
+            fused = fuse(block, machine.kernels, tuned, precision or "fp32")
             kernels.extend(unit.kernel for unit in fused.workload.stage(Stage.RUN))
             return emit_block(fused, _fold_prepare_stage(fused))
 

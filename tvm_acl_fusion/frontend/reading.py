@@ -1,5 +1,6 @@
 """Reads an ONNX model, and what it declares about its inputs and outputs."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -51,6 +52,23 @@ def _read_file(path: str) -> onnx.ModelProto:
             f"cannot read the external data of {path}: {error}; keep the data file, whole, beside the model"
         ) from None
     return model
+
+
+def constants_of(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
+    """The main graph's initializers and constant tensors, by name."""
+    nodes = [node for node in model.graph.node if node.op_type == "Constant" and node.output]
+    literals = {node.output[0]: entry.t for node in nodes for entry in node.attribute if entry.name == "value"}
+    return {tensor.name: tensor for tensor in model.graph.initializer} | literals
+
+
+def own_precision(model: onnx.ModelProto) -> str:
+    """fp16 if most float weights are stored so. Converters leave some in float32, and a vector is no weight."""
+    weights = [tensor for tensor in constants_of(model).values() if len(tensor.dims) > 1]
+    halves, singles = (
+        sum(math.prod(tensor.dims) for tensor in weights if tensor.data_type == kind)
+        for kind in (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT)
+    )
+    return "fp16" if halves > singles else "fp32"
 
 
 def signature(model: onnx.ModelProto) -> Signature:

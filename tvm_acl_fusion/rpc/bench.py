@@ -16,15 +16,19 @@ from typing import Any
 import numpy as np
 import tvm
 
-from tvm_acl_fusion.measuring import TOLERANCE, random_inputs, relative_error
+from schedules.vocabulary import TensorInfo
+from tvm_acl_fusion.measuring import relative_error
+from tvm_acl_fusion.precision import LIMITS
 from tvm_acl_fusion.runtime import tensors
 from tvm_acl_fusion.runtime.executor import open_library
-from tvm_acl_fusion.runtime.signature import TensorSpec
 from tvm_acl_fusion.runtime.threads import caller, thread_count
 
 MARGIN = 0.99  # a challenger wins only with less than this share of the holder's time
 _IN_THE_RUNNING = 1.08  # after the heats, those this close to the fastest go on
 _STAGE_SECONDS = 1.0  # slow layers get fewer rounds
+
+_INT16 = {False: (0, 255), True: (-255, 255)}  # what it holds for activations, and for weights
+_FLOAT_STEPS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}  # of the largest value
 
 Calls = list[tuple[Callable[..., object], list[tvm.runtime.Tensor]]]
 
@@ -39,6 +43,7 @@ class Program:
     buffers: Sequence[tuple[str, Sequence[int], str]]  # the name, shape and type of each tensor that it writes
     prepare: Sequence[tuple[str, Sequence[str]]]
     run: Sequence[tuple[str, Sequence[str]]]
+    tolerance: float = LIMITS["fp32"]  # against the reference, beyond one step of an output's type
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,26 @@ class Operand:
     shape: Sequence[int]
     dtype: str
     is_weight: bool
-    scale: float  # of its random values
+    scale: float = 1  # of its random values
+    center: float = 0
+    values: np.ndarray | None = None  # if it is not to be random
+
+    def array(self, generator: np.random.Generator) -> np.ndarray:
+        if self.values is not None:
+            return self.values
+        values = np.asarray(generator.standard_normal(self.shape) * self.scale + self.center, np.float32)
+        if self.dtype == "bfloat16":
+            return np.asarray(values.view(np.uint32) >> 16, np.uint16)
+        if self.dtype == "bool":
+            return np.asarray(values > 0)
+        if "int" in self.dtype:
+            low, high = (
+                _INT16[self.is_weight]
+                if self.dtype == "int16"
+                else (np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
+            )
+            values = np.clip(np.rint(values), low, high)
+        return np.asarray(values, self.dtype)
 
 
 @dataclass(frozen=True)
@@ -58,6 +82,18 @@ class Outcome:
     seconds: float = 0
     relative: float = 0  # its time over the holder's, in the same rounds
     won: bool = False
+
+
+def _numbers(buffer: np.ndarray, dtype: str) -> np.ndarray:
+    return np.asarray((buffer.astype(np.uint32) << 16).view(np.float32) if dtype == "bfloat16" else buffer, np.float32)
+
+
+def error_past_a_step(actual: np.ndarray, expected: np.ndarray, dtype: str) -> float:
+    """The `relative_error` of two buffers, less what one rounding to `dtype` may cause."""
+    actual, expected = _numbers(actual, dtype), _numbers(expected, dtype)
+    if "int" in dtype:  # over the range, since where the codes lie says nothing of their size
+        return float(max(np.abs(actual - expected).max() - 1, 0) / max(np.ptp(expected), 1))
+    return max(relative_error(actual, expected) - _FLOAT_STEPS.get(dtype, 0), 0)
 
 
 def _play(calls: Calls) -> None:
@@ -81,19 +117,21 @@ class _Contender:
                 for kernel, names in launches
             ]
 
+        self.tolerance = program.tolerance
+        buffers = [
+            (name, shape, TensorInfo(tuple(shape), dtype).buffer_dtype) for name, shape, dtype in program.buffers
+        ]
         # What a kernel fails to write stays NaN.
         self.written = {
             name: tensors.copy_to(device, np.full(shape, np.nan if "float" in dtype else 0, dtype))
-            for name, shape, dtype in program.buffers
+            for name, shape, dtype in buffers
             if name not in prepared
         }
         self.copies = []
         for _ in range(2):
             values = {**given, **self.written, **{name: given[name].copyto(device) for name in read_as_they_are}}
             values |= {
-                name: tvm.runtime.empty(shape, dtype, device)
-                for name, shape, dtype in program.buffers
-                if name in prepared
+                name: tvm.runtime.empty(shape, dtype, device) for name, shape, dtype in buffers if name in prepared
             }
             _play(bind(program.prepare, values))
             self.copies.append(bind(program.run, values))
@@ -119,18 +157,21 @@ class Bench:
     ) -> list[Outcome]:
         """The first program is the holder. If that gives wrong values, it alone has an outcome."""
         self._use_threads()
-        arrays = random_inputs([TensorSpec(x.name, tuple(x.shape), x.dtype) for x in operands])
-        given = {x.name: tensors.copy_to(self._device, np.asarray(arrays[x.name] * x.scale, x.dtype)) for x in operands}
+        generator = np.random.default_rng(0)
+        given = {x.name: tensors.copy_to(self._device, x.array(generator)) for x in operands}
         weights = [x.name for x in operands if x.is_weight]
         # An OpenCL driver builds a library at its first launch, and builds several at once.
         with ThreadPoolExecutor(thread_count(None)) as pool:
             each = pool.map if self._is_gpu else map
             right, *contenders = each(lambda p: _Contender(p, given, weights, self._device), [reference, *programs])
         expected = {name: tensors.to_numpy(right.written[name]) for name in outputs}
+        types = {name: dtype for name, _, dtype in reference.buffers}
 
         def check(contender: _Contender) -> Outcome:
-            error = max(relative_error(tensors.to_numpy(contender.written[name]), y) for name, y in expected.items())
-            return Outcome(f"it gives wrong values (error {error:.1e} of the largest)" if error > TOLERANCE else "")
+            results = {name: tensors.to_numpy(contender.written[name]) for name in outputs}
+            error = max(error_past_a_step(results[name], expected[name], types[name]) for name in outputs)
+            is_right = error <= contender.tolerance
+            return Outcome("" if is_right else f"it gives wrong values (error {error:.1e} of the largest)")
 
         outcomes = list(map(check, contenders))
         if outcomes[0].fault:

@@ -7,16 +7,22 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from relay_patterns.blocks import data_of, is_constant
 from schedules.configs import search_space
 from schedules.definitions.contraction import contraction_of
 from schedules.kernel import Problem
 from tvm_acl_fusion.compiler.fusion import FusedBlock
 from tvm_acl_fusion.graph.lowering import lower, problem_of
-from tvm_acl_fusion.graph.workload import Lifetime, Stage, Workload
+from tvm_acl_fusion.graph.workload import Group, Lifetime, Stage, Tensor, Workload
+from tvm_acl_fusion.precision import LIMITS
 from tvm_acl_fusion.rpc.bench import Operand, Program
 from tvm_acl_fusion.runtime.profile import KernelTime
 from tvm_acl_fusion.tuning.applying import first_legal
 from tvm_acl_fusion.tuning.records import Choice, History, key_of
+
+_CODES_SPREAD = 40  # the deviation of random codes: three of them reach from the middle to either end
 
 
 @dataclass(eq=False)
@@ -43,10 +49,13 @@ class Layer:
         return f"{self.problem.op.name} {source} by {weights} → {output}"
 
     @property
+    def _group(self) -> Group:
+        return self.block.workload.groups[self.groups[0]]
+
+    @property
     def default(self) -> Choice:
-        group = self.block.workload.groups[self.groups[0]]
-        assert group.config
-        return Choice(group.method, group.config)
+        assert self._group.config
+        return Choice(self._group.method, self._group.config)
 
     @property
     def best(self) -> Choice:
@@ -61,7 +70,7 @@ class Layer:
 
     def workload(self, choice: Choice) -> Workload:
         whole = self.block.workload
-        group = replace(whole.groups[self.groups[0]], method=choice.method, config=choice.config)
+        group = replace(self._group, method=choice.method, config=choice.config)
         weights = {
             tensor.name for tensor in whole.tensors if tensor.lifetime in (Lifetime.PERSISTENT, Lifetime.PREPARE)
         }
@@ -69,29 +78,50 @@ class Layer:
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return self.block.workload.groups[self.groups[0]].outputs
+        return self._group.outputs
 
     @cached_property
     def operands(self) -> list[Operand]:
-        """The sums come out near 1, where an activation neither hides an error nor blows it up."""
-        workload, sums = self.workload(self.default), contraction_of(self.problem)
+        workload = self.workload(self.default)
         written = {name for unit in workload.units for name in unit.outputs}
-        scales = {workload.groups[0].nodes[0].tensors[1]: 1 / math.sqrt(sums.taps * sums.depth)}
-        return [
-            Operand(x.name, x.info.buffer_shape, x.info.dtype, x.lifetime is not None, scales.get(x.name, 1))
-            for x in workload.tensors
-            if x.name not in written
-        ]
+        return [self._operand(x) for x in workload.tensors if x.name not in written]
+
+    def _operand(self, tensor: Tensor) -> Operand:
+        """Float sums come out near 1, where an activation neither hides an error nor blows it up.
+
+        Integer sums need the model's own scales and biases to land between the lowest code and the highest.
+        """
+        info, source = tensor.info, self.block.partition.sources[tensor.name]
+        operand = Operand(tensor.name, info.buffer_shape, info.dtype, tensor.lifetime is not None)
+        is_weights = tensor.name == self._group.nodes[0].tensors[1]
+        if self.problem.inputs[1].quantization and is_constant(source):
+            values = data_of(source)
+            if is_weights:
+                return replace(operand, scale=float(np.sqrt(np.square(values, dtype=np.float32).mean())))
+            return replace(operand, values=values.reshape(info.buffer_shape))
+        if info.quantization:
+            return replace(operand, scale=_CODES_SPREAD, center=info.quantization.zero)
+        if self.problem.inputs[1].quantization and tensor.name == self._group.nodes[0].tensors[0]:
+            return replace(operand, scale=_CODES_SPREAD)  # levels that TVM's own lowering left in float32
+        sums = contraction_of(self.problem)
+        return replace(operand, scale=1 / math.sqrt(sums.taps * sums.depth)) if is_weights else operand
+
+    def tolerance(self, choice: Choice, precision: str) -> float:
+        """How far its outputs may be from the default's, beyond one step of their type."""
+        is_alike = (choice.method, choice.config.dot) == (self.default.method, self.default.config.dot)
+        limit = LIMITS["fp32" if is_alike else precision]
+        rounds = any(node.op.name == "round" for node in self._group.nodes)
+        return max(limit, 1 / _CODES_SPREAD) if rounds else limit  # a step may reach the output scaled, or as a float
 
 
-def program_of(workload: Workload, library: bytes) -> Program:
+def program_of(workload: Workload, library: bytes, tolerance: float) -> Program:
     written = {name for unit in workload.units for name in unit.outputs}
     buffers = [(x.name, x.info.buffer_shape, x.info.dtype) for x in workload.tensors if x.name in written]
     prepare, run = (
         [(unit.kernel.name, (*unit.inputs, *unit.outputs)) for unit in workload.stage(stage)]
         for stage in (Stage.PREPARE, Stage.RUN)
     )
-    return Program(library, buffers, prepare, run)
+    return Program(library, buffers, prepare, run, tolerance)
 
 
 def find_layers(block: FusedBlock, histories: defaultdict[str, History]) -> list[Layer]:

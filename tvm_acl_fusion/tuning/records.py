@@ -10,7 +10,7 @@ import os
 import typing
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -50,13 +50,17 @@ def _canonical(value: Any) -> str:
 
 
 def key_of(problems: Sequence[Problem]) -> str:
-    """Only the first input's layout counts: weights are packed anew, and the output's is the epilogue's affair."""
+    """Only the first input's layout counts: weights are packed anew, and the output's is the epilogue's affair.
+
+    Scales and zero points do not change which choice is fastest, so layers that differ only in them share a key.
+    """
 
     def describe(problem: Problem) -> dict[str, Any]:
         if not problem.op:
             return {}
-        layout = {name: value for name, value in _plain(problem.inputs[0]).items() if name not in ("shape", "dtype")}
-        return {"op": problem.op.name, "inputs": list(map(str, problem.inputs)), **layout, **_plain(problem.op)}
+        inputs = [replace(info, quantization=None) for info in problem.inputs]
+        layout = {name: value for name, value in _plain(inputs[0]).items() if name not in ("shape", "dtype")}
+        return {"op": problem.op.name, "inputs": list(map(str, inputs)), **layout, **_plain(problem.op)}
 
     return _canonical(list(map(describe, problems)))
 

@@ -29,6 +29,7 @@ class Trials:
     builders: Builders
     bench: dict[str, Any]  # the arguments of `Service.open_bench`
     timeout: float
+    precision: str
     _programs: dict[tuple[Layer, Choice], Program] = field(default_factory=dict)  # the defaults and the holders
     _with_a_bench: set[Link] = field(default_factory=set)
 
@@ -52,7 +53,7 @@ class Trials:
             if isinstance(built, Declined):
                 yield {choice: Outcome(built.reason)}
             else:
-                programs[choice] = program_of(workloads[choice], built)
+                programs[choice] = program_of(workloads[choice], built, layer.tolerance(choice, self.precision))
         if layer.default not in programs or holder not in programs:
             return
         self._programs |= {(layer, choice): programs[choice] for choice in (layer.default, holder)}

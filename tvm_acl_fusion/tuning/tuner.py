@@ -11,8 +11,9 @@ from tvm_acl_fusion.compiler.model import ModelSource, Progress, Shapes, compile
 from tvm_acl_fusion.compiler.targets import Machine, TargetLike, is_gpu, resolve
 from tvm_acl_fusion.errors import InputError, Lost, ModelError, TargetError
 from tvm_acl_fusion.frontend import read_model
-from tvm_acl_fusion.measuring import TOLERANCE, relative_error
-from tvm_acl_fusion.precision import check_precision
+from tvm_acl_fusion.measuring import random_inputs
+from tvm_acl_fusion.oracle import error_of, limits
+from tvm_acl_fusion.precision import LIMITS, check_precision
 from tvm_acl_fusion.rpc.link import Site
 from tvm_acl_fusion.runtime.compiled import CompiledModel, is_compiled
 from tvm_acl_fusion.runtime.threads import thread_count
@@ -62,6 +63,7 @@ class Job:
     ledger: Ledger
     compile: Callable[[], CompiledModel]  # with each layer's best so far
     time: Callable[[Sequence[CompiledModel]], list[Timing]]
+    agree: Callable[[Timing, Timing], bool]  # whether their outputs differ by rounding alone
     model: CompiledModel
     timing: Timing
     check_seconds: float  # about what it takes to compile another model and time it against this one
@@ -75,6 +77,7 @@ def open_job(
     site: Site,
     *,
     shapes: Shapes | None = None,
+    precision: str | None = None,
     host: TargetLike | None = None,
     device: int | str | None = None,
     threads: int | None = None,
@@ -94,8 +97,8 @@ def open_job(
         hardware = pool.hardware
         machine = resolve(target, host, device, hardware)
         device_name = hardware.name if machine.is_gpu else resolve("cpu", hardware=hardware).name
-        block = fuse_model(model, machine, shapes).block
-        layers = find_layers(block, record_file.histories(known, machine.name, device_name, machine.is_gpu))
+        fused = fuse_model(model, machine, shapes, precision=precision)
+        layers = find_layers(fused.block, record_file.histories(known, machine.name, device_name, machine.is_gpu))
         record_file.append(records, [])  # fails now if it ever will
         builders = stack.enter_context(closing(Builders(machine, timeout)))
 
@@ -106,7 +109,15 @@ def open_job(
                 shapes,
                 progress,
                 Winners({layer.key: [layer.best] for layer in layers}, machine.kernels),
+                precision,
             )
+
+        def agree(before: Timing, after: Timing) -> bool:
+            errors = {name: error_of(after.outputs[name], right) for name, right in before.outputs.items()}
+            if max(errors.values()) <= LIMITS[fused.precision]:  # which spares the oracle's runs
+                return True
+            allowed = limits(model, fused.precision, random_inputs(fused.signature.inputs), before.outputs)
+            return all(errors[name] <= allowed[name] for name in errors)
 
         def time_them(models: Sequence[CompiledModel]) -> list[Timing]:
             def attempt() -> list[Timing]:
@@ -130,11 +141,12 @@ def open_job(
         bench = {
             "opencl": hardware.opencl and hardware.opencl.index,
             "threads": threads,
-            "evictor": build_evictor(block.workload, machine),
+            "evictor": build_evictor(fused.block.workload, machine),
             "launch_seconds": timing.launch_seconds,
         }
-        trials, ledger = Trials(pool, builders, bench, timeout), Ledger(records, machine.name, device_name)
-        yield Job(machine, layers, trials, ledger, compile_best, time_them, compiled, timing, check_seconds)
+        trials = Trials(pool, builders, bench, timeout, fused.precision)
+        ledger = Ledger(records, machine.name, device_name)
+        yield Job(machine, layers, trials, ledger, compile_best, time_them, agree, compiled, timing, check_seconds)
 
 
 def _settle(job: Job, first: dict[Layer, Choice], deadline: float) -> tuple[Timing, Timing]:
@@ -153,10 +165,11 @@ def _settle(job: Job, first: dict[Layer, Choice], deadline: float) -> tuple[Timi
             return before, before
         try:
             before, after = job.time([job.model, job.compile()])
+            agree = job.agree(before, after)
         except (Lost, ModelError, TargetError) as error:
             why = f"the whole model fails with it: {error}"
             break
-        if any(relative_error(after.outputs[name], right) > TOLERANCE for name, right in before.outputs.items()):
+        if not agree:
             why = "the whole model's outputs change with it"
             break
         times = zip(job.layers, before.layers, after.layers, strict=True)
@@ -209,6 +222,7 @@ def tune(
         records,
         site,
         shapes=shapes,
+        precision=precision,
         host=host,
         device=device,
         threads=threads,

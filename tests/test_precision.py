@@ -1,0 +1,103 @@
+"""Whole models in 16-bit floats and in integers, and the limits at which they are checked."""
+
+import numpy as np
+import pytest
+from oracle import Net, assert_close, oracle, residual_block
+from quantizing import halved, quantized
+
+import tvm_acl_fusion as acl
+from tvm_acl_fusion.frontend import own_precision
+from tvm_acl_fusion.oracle import Oracle, error_of, limits
+from tvm_acl_fusion.runtime import host
+
+
+def run(model, feeds, target="cpu", precision=None):
+    session = acl.InferenceSession(model, target, precision=precision)
+    (result,) = session.run(None, feeds)
+    return result, session.loaded(feeds).plan["precision"]
+
+
+def test_fp16_is_close_and_is_cached_apart(target):
+    model, feeds = residual_block()
+    (expected,) = oracle(model, feeds)
+    (single, default), (half, asked) = run(model, feeds, target), run(model, feeds, target, "fp16")
+    assert (default, asked, half.dtype) == ("fp32", "fp16", np.float32)
+    assert_close(half, expected, 1e-2)
+    assert not np.array_equal(half, single)
+
+
+@pytest.mark.parametrize("io_type", [np.float32, np.float16])
+def test_a_model_stored_in_fp16_runs_so_and_keeps_its_types(target, io_type):
+    model, feeds = residual_block()
+    (expected,) = oracle(model, feeds)
+    result, precision = run(halved(model, io_type is np.float32), {"x": feeds["x"].astype(io_type)}, target)
+    assert (precision, result.dtype) == ("fp16", io_type)
+    assert_close(result, expected, 1e-2)
+
+
+def test_a_few_halves_do_not_make_a_model_fp16():
+    net = Net()
+    x = net.MatMul(net.input(2, 8), net.random(8, 8))
+    assert own_precision(net.model(net.Mul(x, net.Cast(np.ones((1, 8), np.float16), to=1)))) == "fp32"
+
+
+def test_bf16_runs_where_the_cpu_has_its_dot_product():
+    model, feeds = residual_block()
+    if not {"avx512bf16", "bf16"} & host.features():
+        with pytest.raises(acl.TargetError, match="bf16"):
+            run(model, feeds, precision="bf16")
+        return
+    result, precision = run(model, feeds, precision="bf16")
+    assert precision == "bf16"
+    assert_close(result, oracle(model, feeds)[0], 5e-2)
+
+
+@pytest.mark.parametrize("name", ["haswell", "mali-g710"])
+def test_bf16_is_refused_elsewhere(name):
+    with pytest.raises(acl.TargetError, match="bf16 dot product"):
+        acl.compile(residual_block()[0], name, precision="bf16")
+
+
+def test_a_squeeze_excite_sum_past_the_largest_half_stays_finite(target):
+    net = Net()
+    x = net.Relu(net.Conv(net.input(1, 4, 32, 32), net.random(8, 4, 1, 1), np.full(8, 200, np.float32)))
+    gate = net.Sigmoid(net.Conv(net.GlobalAveragePool(x), net.random(8, 8, 1, 1, scale=1e-3)))
+    model = net.model(net.conv(net.Mul(x, gate), 8, 4, kernel=1))
+    assert_close(run(model, net.feeds, target, "fp16")[0], oracle(model, net.feeds)[0], 1e-2)  # 1,024 times 200
+
+
+@pytest.mark.parametrize("scale", [1e6, 1e-9])
+def test_weights_that_do_not_fit_in_half_keep_their_layer_in_fp32(target, scale):
+    net = Net()
+    x = net.Conv(net.conv(net.input(1, 4, 5, 5), 4, 8), net.random(8, 8, 1, 1, scale=scale))
+    model = net.model(net.conv(x, 8, 4, bias=False))
+    assert_close(run(model, net.feeds, target, "fp16")[0], oracle(model, net.feeds)[0], 1e-2)
+
+
+def test_a_compiled_file_keeps_its_precision(tmp_path):
+    (model, feeds), path = residual_block(), tmp_path / "model.so"
+    acl.compile(model, precision="fp16").save(path)
+    assert run(path, feeds)[1] == run(path, feeds, precision="fp16")[1] == "fp16"
+    with pytest.raises(acl.InputError, match="compiled in fp16, not in fp32"):
+        run(path, feeds, precision="fp32")
+
+
+def limit_of(model, feeds, precision="fp32"):
+    expected = Oracle(model).run([model.graph.output[0].name], feeds)
+    return *limits(model, precision, feeds, expected).values(), *expected.values()
+
+
+def test_a_float_model_has_the_limit_of_its_precision():
+    assert [limit_of(*residual_block(), name)[0] for name in ("fp32", "fp16", "bf16")] == [1e-4, 1e-2, 5e-2]
+
+
+@pytest.mark.parametrize("form", ["qdq", "qoperator"])
+def test_a_quantised_model_may_differ_by_the_spread_of_its_roundings_and_no_more(form):
+    net = Net()
+    x = net.input(1, 16, 16, 16)
+    for _ in range(6):
+        x = net.Relu(net.conv(x, 16, 16))
+    model = quantized(net.model(x), form)
+    limit, expected = limit_of(model, net.feeds)
+    assert 2 / 255 < limit < 0.1
+    assert error_of(run(model, net.feeds)[0], expected) <= limit < error_of(expected * np.float32(0.85), expected)

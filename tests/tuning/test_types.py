@@ -1,0 +1,81 @@
+"""Tuning layers of narrow types."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tvm
+from oracle import Net
+from quantizing import quantized
+from tuning.jobs import BUDGET, first_of_each_method
+
+import tvm_acl_fusion as acl
+from schedules.vocabulary import Quantization
+from tvm_acl_fusion.compiler.model import fuse_model
+from tvm_acl_fusion.compiler.targets import resolve
+from tvm_acl_fusion.rpc import bench
+from tvm_acl_fusion.runtime import host
+from tvm_acl_fusion.tuning.building import build
+from tvm_acl_fusion.tuning.layers import find_layers, program_of
+from tvm_acl_fusion.tuning.records import histories, key_of
+
+HAS_BF16 = bool({"avx512bf16", "bf16"} & host.features())
+
+
+def residual(is_quantized, *options):
+    net = Net()
+    x = net.Relu(net.conv(net.input(1, 16, 8, 8), 16, 16, kernel=1))
+    y = net.Relu(net.Add(net.conv(x, 16, 16), x))
+    model = net.model(net.MaxPool(y, kernel_shape=[2, 2]))
+    return quantized(model, *options) if is_quantized else model
+
+
+def layers_of(model):
+    return find_layers(fuse_model(model, resolve("cpu"), None).block, histories([], "", "", False))
+
+
+@pytest.mark.parametrize(
+    ("target", "kind"),
+    [
+        ("cpu", "int8"),
+        ("opencl", "fp16"),
+        pytest.param("cpu", "bf16", marks=pytest.mark.skipif(not HAS_BF16, reason="this CPU has no bf16 dot product")),
+    ],
+)
+def test_no_right_candidate_is_dropped(target, kind, tmp_path, monkeypatch, caplog):
+    first_of_each_method(monkeypatch, 1)
+    model, precision, path = residual(kind == "int8"), None if kind == "int8" else kind, tmp_path / "r.jsonl"
+    result = acl.tune(model, target, path, BUDGET, precision=precision)
+    assert result.tried >= 2 and result.failed == 0
+    assert "Gave up" not in caplog.text and "outputs change" not in caplog.text
+    assert acl.compile(model, target, precision=precision, records=path).plan["records"]["applied"] == 2
+    assert kind in path.read_text().replace("bfloat", "bf").replace("float", "fp")
+
+
+@pytest.mark.parametrize("options", [("qdq", "int8"), ("qoperator", "uint8", "uint8", False)])
+def test_random_codes_give_outputs_across_the_range(options):
+    for layer in layers_of(residual(True, *options)):
+        workload, generator = layer.workload(layer.default), np.random.default_rng(0)
+        program = program_of(workload, build([unit.kernel for unit in workload.units], resolve("cpu")), 0)
+        given = {x.name: tvm.runtime.tensor(x.array(generator)) for x in layer.operands}
+        codes = bench._Contender(program, given, (), tvm.cpu()).written[layer.outputs[0]].numpy()
+        assert len(np.unique(codes)) > 64 and np.mean(codes == codes.max()) < 0.1
+
+
+def test_layers_that_differ_in_their_zero_points_share_records():
+    problem = layers_of(residual(True))[1].problem
+    source, weights = problem.inputs
+    assert key_of([replace(problem, inputs=(replace(source, quantization=Quantization(9, 0.5)), weights))]) == key_of(
+        [problem]
+    )
+    assert key_of([replace(problem, inputs=(replace(source, dtype="float32"), weights))]) != key_of([problem])
+
+
+@pytest.mark.parametrize(("dtype", "view"), [("uint8", "uint8"), ("float16", "float16"), ("bfloat16", "uint16")])
+def test_the_check_allows_one_step_of_the_type(dtype, view):
+    # As bits, one more is the next value in each type.
+    bits = np.array(
+        [0, {"uint8": 200, "float16": 0x3C00, "bfloat16": 0x3F80}[dtype]], "uint8" if dtype == "uint8" else "uint16"
+    )
+    one, two = (bench.error_past_a_step((bits + steps).view(view), bits.view(view), dtype) for steps in (1, 2))
+    assert one == 0 and two > 1e-4
