@@ -8,7 +8,7 @@ import onnx
 import psutil
 import pytest
 from oracle import residual_block
-from rpc.servers import COMMAND, Relay, Server, is_alive, wait_for
+from rpc.servers import COMMAND, Relay, Server, free_port, is_alive, tracked, wait_for
 from tuning import faults
 from tuning.jobs import BUDGET, check_tuned, lines, m0_by_status, one_conv, only_m0
 
@@ -68,7 +68,7 @@ def test_bad_candidates_are_logged_and_dropped(server, target, tmp_path, monkeyp
     assert check_tuned(model, feeds, target, path)["groups"][0]["config"]["m0"] in (8, faults.HONEST)
 
 
-def test_the_builder_and_the_local_worker_may_die(tmp_path, monkeypatch):
+def test_the_builder_and_the_local_worker_may_die(target, tmp_path, monkeypatch):
     only_m0(monkeypatch, faults.CRASHES_THE_COMPILER, faults.HANGS_THE_COMPILER, faults.CRASHES, faults.HONEST)
     monkeypatch.setattr(building, "build", faults.build_faulty)
     call = building.Worker.call
@@ -79,7 +79,7 @@ def test_the_builder_and_the_local_worker_may_die(tmp_path, monkeypatch):
 
     monkeypatch.setattr(building.Worker, "call", call_briefly)
     path, before = tmp_path / "r.jsonl", set(psutil.Process().children())
-    assert acl.tune(one_conv()[0], records=path, budget=BUDGET).failed == 3
+    assert acl.tune(one_conv()[0], target, path, BUDGET).failed == 3
     assert notes(path) == {
         faults.CRASHES_THE_COMPILER: "it does not build: the worker process died",
         faults.HANGS_THE_COMPILER: "it does not build: no answer came in 0 s",
@@ -88,17 +88,17 @@ def test_the_builder_and_the_local_worker_may_die(tmp_path, monkeypatch):
     assert set(psutil.Process().children()) <= before
 
 
-def test_a_stored_winner_that_has_gone_wrong_is_dropped(server, tmp_path, monkeypatch):
+def test_a_stored_winner_that_has_gone_wrong_is_dropped(server, target, tmp_path, monkeypatch):
     (model, feeds), path = one_conv(), tmp_path / "r.jsonl"
     only_m0(monkeypatch, faults.HONEST)
-    acl.tune(model, "cpu", path, BUDGET, server.address)
+    acl.tune(model, target, path, BUDGET, server.address)
     default = path.read_text().splitlines()[0]
     with path.open("a") as file:
         print(default.replace('"m0": 8', f'"m0": {faults.WRONG}').replace('"ratio": 1.0', '"ratio": 0.001'), file=file)
     monkeypatch.setattr(building, "build", faults.build_faulty)
-    acl.tune(model, "cpu", path, BUDGET, server.address)
+    acl.tune(model, target, path, BUDGET, server.address)
     assert m0_by_status(path, "failed") == [faults.WRONG]
-    assert check_tuned(model, feeds, "cpu", path)["groups"][0]["config"]["m0"] != faults.WRONG
+    assert check_tuned(model, feeds, target, path)["groups"][0]["config"]["m0"] != faults.WRONG
 
 
 @pytest.fixture
@@ -118,12 +118,12 @@ def after_the_first_batch(monkeypatch):
 
 
 @pytest.mark.parametrize("silently", [False, True])
-def test_a_cut_connection_costs_nothing(server, after_the_first_batch, silently, tmp_path, monkeypatch):
+def test_a_cut_connection_costs_nothing(server, after_the_first_batch, silently, target, tmp_path, monkeypatch):
     with Relay(server.port) as relay:
         monkeypatch.setattr(link, "_GRACE_SECONDS", 0.5)
         quick_limit(monkeypatch, 0.5, lambda race: relay._trigger)
         after_the_first_batch(lambda: relay.cut_at(b'"race"', silently))
-        result = acl.tune(one_conv()[0], "cpu", tmp_path / "r.jsonl", BUDGET, relay.address)
+        result = acl.tune(one_conv()[0], target, tmp_path / "r.jsonl", BUDGET, relay.address)
     assert (relay.cuts, result.tried, result.failed) == (1, 3, 0)
 
 
@@ -143,24 +143,24 @@ def test_a_server_may_restart(after_the_first_batch, target, tmp_path):
     assert (result.tried, result.failed) == (3, 0)
 
 
-def test_a_server_that_stays_dead_loses_no_record(server, after_the_first_batch, tmp_path, monkeypatch):
+def test_a_server_that_stays_dead_loses_no_record(server, after_the_first_batch, target, tmp_path, monkeypatch):
     model, path = one_conv()[0], tmp_path / "r.jsonl"
     with Server() as dying, monkeypatch.context() as patch:
         patch.setattr(pool, "PATIENCE_SECONDS", 0.5)
         after_the_first_batch(lambda: (dying.process.terminate(), dying.process.wait()))
         with pytest.raises(acl.RpcError, match=r"Connection refused\. The finished records are saved"):
-            acl.tune(model, "cpu", path, BUDGET, dying.address)
+            acl.tune(model, target, path, BUDGET, dying.address)
     assert (len(lines(path)), notes(path)) == (2, {})
-    acl.tune(model, "cpu", path, BUDGET, server.address)
+    acl.tune(model, target, path, BUDGET, server.address)
     measured = m0_by_status(path, "kept") + m0_by_status(path, "tried")
     assert sorted(m0 for m0 in measured if m0 != 8) == [1, 2, 3]
 
 
-def test_two_tuners_on_one_file_end_by_ctrl_c_and_by_kill(server, tmp_path):
+def test_two_tuners_on_one_file_end_by_ctrl_c_and_by_kill(server, target, tmp_path):
     model, path = residual_block()[0], tmp_path / "r.jsonl"
     onnx.save(model, tmp_path / "m.onnx")
     onnx.save(one_conv()[0], tmp_path / "other.onnx")
-    options = ["--records", path, "--budget", "3000"]
+    options = ["--target", target, "--records", path, "--budget", "3000"]
     with contextlib.ExitStack() as stack:
         remote, local = (
             stack.enter_context(
@@ -183,6 +183,15 @@ def test_two_tuners_on_one_file_end_by_ctrl_c_and_by_kill(server, tmp_path):
     with path.open("a") as file:
         file.write('{"version": 1, "status": "kep')
     known = len(records.read(path))
-    assert acl.tune(model, "cpu", path, 0.01, server.address).tried
+    assert acl.tune(model, target, path, 0.01, server.address).tried
     assert len(records.read(path)) > known
-    assert acl.compile(model, records=path).plan["records"]["applied"]
+    assert acl.compile(model, target, records=path).plan["records"]["applied"]
+
+
+def test_an_unreachable_address_or_unknown_key_is_named(target, tmp_path):
+    model, path = one_conv()[0], tmp_path / "r.jsonl"
+    with pytest.raises(acl.RpcError, match=r"cannot reach the server at .*: Connection refused"):
+        acl.tune(model, target, path, BUDGET, f"127.0.0.1:{free_port()}")
+    with tracked(0) as (tracker, _), pytest.raises(acl.RpcError, match="no device with the key 'phone'"):
+        acl.tune(model, target, path, BUDGET, tracker=tracker, key="phone")
+    assert not path.exists()
