@@ -64,8 +64,9 @@ def test_truncation_and_damage_are_refused_before_loading(saved):
 def test_a_newer_format_is_refused_by_name(saved):
     whole = saved.read_bytes()
     assert whole[-20:] == struct.pack("<I", 1) + b"tvm-acl-fusion\n\0"
-    with pytest.raises(acl.ModelError, match=r"format version 2.*upgrade"):
-        acl.InferenceSession(whole[:-20] + struct.pack("<I", 2) + whole[-16:])
+    saved.write_bytes(whole[:-20] + struct.pack("<I", 2) + whole[-16:])
+    with pytest.raises(acl.ModelError, match=r"model\.so has format version 2.*upgrade"):
+        acl.InferenceSession(saved)
 
 
 def test_a_failed_save_leaves_the_earlier_file(compiled, saved, monkeypatch):

@@ -59,6 +59,28 @@ def test_other_models_and_epilogues_share_a_record(path, target):
     assert plan["records"]["applied"] == 1
 
 
+# As release 0.1.0 wrote them, for `one_conv`. Users have such files, so this text must never change.
+VERSION_1 = (
+    '{"version": 1, "status": "kept", "target": "haswell", "device": "haswell", "problems": [{"inputs": '
+    '["float32[1, 9, 9, 8]", "float32[16, 3, 3, 8]"], "op": "conv2d", "window": {"padding": [1, 1, 1, 1]}}], '
+    '"choices": [{"config": {"band": 0, "block": 1, "m0": 3, "n0": 16, "patch": 0, "plain_weights": false}, '
+    '"method": "indirect"}], "ratio": 0.5, "microseconds": 12.5}\n'
+    '{"version": 1, "status": "kept", "target": "mali-g710", "device": "Mali-G710 r0p0", "problems": [{"inputs": '
+    '["float32[1, 9, 9, 8]", "float32[16, 3, 3, 8]"], "op": "conv2d", "window": {"padding": [1, 1, 1, 1]}}], '
+    '"choices": [{"config": {"k0": 4, "m0": 3, "n0": 4, "patch": 0, "staged": false, "threads": [16, 4, 1]}, '
+    '"method": "indirect"}], "ratio": 0.5, "microseconds": 12.5}\n'
+)
+
+
+@pytest.mark.parametrize(
+    ("target", "config"), [("haswell", {"m0": 3, "n0": 16}), ("mali-g710", {"m0": 3, "n0": 4, "k0": 4})]
+)
+def test_a_version_1_file_is_applied(path, target, config):
+    path.write_text(VERSION_1)
+    (group,) = check_tuned(*one_conv(), target, path)["groups"]
+    assert group["method"] == "indirect" and config.items() <= group["config"].items()
+
+
 def test_the_fastest_record_that_stands_wins(path):
     records.append(path, [record(2, 0.8), record(3, 0.5), record(4, 0.6), record(5, 0.1, Status.TRIED)])
     assert winning_m0(path) == [3]
@@ -156,7 +178,7 @@ def test_writers_do_not_mix_their_lines(path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{"version": 2}\n', "line 1 of .* has format version 2"),
+        (VERSION_1 + '{"version": 2}\n', r"line 3 of .*r\.jsonl has format version 2.*upgrade tvm-acl-fusion"),
         ("\nmy notes\n", "line 2 of .* is not a tuning record"),
         ('{"version": 1, "status": "kept"}\n', "not a tuning record"),
         ("[1, 2]\n", "not a tuning record"),
