@@ -1,9 +1,9 @@
+import contextlib
 import json
 import signal
 import socket
 import struct
 import subprocess
-from contextlib import closing
 
 import numpy as np
 import onnx
@@ -29,7 +29,7 @@ def server():
 
 
 def connect(address, key=None):
-    return closing(Site.parse(address, None, key).connect())
+    return contextlib.closing(Site.parse(address, None, key).connect())
 
 
 def answers(address):
@@ -110,6 +110,14 @@ def test_it_outlives_a_peer_that_is_no_client(server, noise):
         if noise:
             peer.close()
         assert answers(server.address)
+
+
+def test_it_outlives_the_folder_that_it_started_in(tmp_path):
+    with contextlib.chdir(tmp_path):
+        started = Server()
+    with started:
+        tmp_path.rmdir()
+        assert answers(started.address)
 
 
 def test_it_outlives_the_death_of_a_session_and_of_the_listener(server):

@@ -70,6 +70,7 @@ def _listen(port: _Port, key: str, tracker: Address | None, folder: str) -> None
     os.setsid()  # Ctrl-C is for the supervisor, which then kills this group
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     tempfile.tempdir = folder
+    os.chdir(folder)  # TVM returns to this folder after each client, and fails if it is gone or closed to us
     multiprocessing.set_start_method("fork", force=True)
     logging.getLogger("RPCServer").setLevel(logging.WARNING)
 
