@@ -1,5 +1,8 @@
 import os
 import subprocess
+import sys
+import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,6 +38,37 @@ def test_no_device(tmp_path):
 )
 def test_a_low_work_group_limit(target, outcome):
     assert outcome in run_python(RUN.format(target=target), POCL_MAX_WORK_GROUP_SIZE="16")
+
+
+@pytest.fixture(scope="module")
+def strict_driver(tmp_path_factory):
+    library = tmp_path_factory.mktemp("driver") / "strict.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("strict_driver.c")], check=True)
+    return f"{library} libOpenCL.so.1"
+
+
+@pytest.mark.parametrize(
+    ("quirk", "target", "outcome"),
+    [
+        ("short axis", "opencl", "right"),
+        ("short axis", "mali-g710", "right"),
+        ("short axis", "nvidia", "allows it 16; compile for"),
+        ("unavailable", "opencl", "no OpenCL device was found"),
+        ("no compiler", "opencl", "no OpenCL device was found"),
+        ("late failure", "opencl", "the device is out of memory"),
+    ],
+)
+def test_what_the_specification_allows_a_driver(strict_driver, quirk, target, outcome):
+    assert outcome in run_python(RUN.format(target=target), LD_PRELOAD=strict_driver, QUIRK=quirk)
+
+
+@pytest.mark.parametrize(
+    ("target", "outcome"), [("opencl", "right"), ("nvidia", "of local memory where the device has 256; compile for")]
+)
+def test_little_local_memory(target, outcome):
+    command = ["oclgrind", "--local-mem-size", "256", sys.executable, "-c", textwrap.dedent(RUN.format(target=target))]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=200)
+    assert outcome in done.stdout, done.stderr
 
 
 def test_binaries_are_cached_and_a_damaged_one_is_built_again(tmp_path):

@@ -1,10 +1,11 @@
 """Runs one compiled library on one device, from any number of threads."""
 
+import contextlib
 import hashlib
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -80,16 +81,26 @@ class Executor:
         self, recipe: Recipe, weights: Callable[[int], tvm.runtime.Tensor], result: tvm.runtime.Tensor | None = None
     ) -> tvm.runtime.Tensor:
         """`weights` gives each of the recipe's weights on the device. A kernel writes to `result`, if there is one."""
-        try:
+        with self._naming_the_device():
             inputs = [weights(index) for index in recipe.weights]
             if recipe.kernel is None:
                 return inputs[0]
             with self._caller():
                 result = tvm.runtime.empty(recipe.shape, recipe.dtype, self.device) if result is None else result
                 self._library.get_function(recipe.kernel, query_imports=True)(*inputs, result)
+        return result
+
+    def wait(self) -> None:
+        """Until the device is idle. A driver may report a failure only then."""
+        with self._naming_the_device():
+            self.device.sync()
+
+    @contextlib.contextmanager
+    def _naming_the_device(self) -> Iterator[None]:
+        try:
+            yield
         except RuntimeError as error:
             raise TargetError(f"{self.device_name}: {error}") from error
-        return result
 
     def lane(self) -> Lane:
         """This thread's."""
@@ -124,7 +135,7 @@ class Executor:
                     tensors.write_into(target, results[i])
                 if self.is_gpu:
                     self.device.sync()
-        except RuntimeError as error:
+        except RuntimeError as error:  # as `_naming_the_device` does, without its cost in every call
             raise TargetError(f"{self.device_name}: {error}") from error
         return list(out)
 

@@ -56,3 +56,4 @@ class LoadedModel:
         self.state = [
             self.executor.prepare(recipe, upload, place) for recipe, place in zip(model.recipes, places, strict=True)
         ]
+        self.executor.wait()

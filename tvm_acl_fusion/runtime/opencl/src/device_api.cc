@@ -7,6 +7,7 @@
 #define TVM_RUNTIME_TENSOR_H_
 #include <tvm/runtime/timer.h>
 
+#include <algorithm>
 #include <chrono>
 
 #include "runtime.h"
@@ -19,7 +20,7 @@ namespace runtime = tvm::runtime;
 
 thread_local int current_device = 0;
 
-void Finish(int device) { Check(cl().Finish(DeviceAt(device).queue()), "waiting for the device"); }
+void Finish(int device) { Check(cl().Finish(CurrentQueue(DeviceAt(device))), "waiting for the device"); }
 
 class DeviceApi final : public runtime::DeviceAPI {
  public:
@@ -32,7 +33,9 @@ class DeviceApi final : public runtime::DeviceAPI {
     }
     Device& device = DeviceAt(where.device_id);
     switch (kind) {
-      case runtime::kMaxThreadsPerBlock: *answer = static_cast<int64_t>(device.Ask<size_t>(kMaxWorkGroupSize)); break;
+      case runtime::kMaxThreadsPerBlock:  // our work-groups lie along the first axis
+        *answer = static_cast<int64_t>(std::min(device.Ask<size_t>(kMaxWorkGroupSize), device.AxisLimits()[0]));
+        break;
       case runtime::kWarpSize: *answer = 1; break;
       case runtime::kMaxSharedMemoryPerBlock: *answer = device.Ask<int64_t>(kLocalMemory); break;
       case runtime::kDeviceName: *answer = device.Text(kDeviceName); break;
@@ -64,7 +67,7 @@ class DeviceApi final : public runtime::DeviceAPI {
                       DLDevice from, DLDevice to, DLDataType, TVMStreamHandle) final {
     if (bytes == 0 || (source == target && source_offset == target_offset)) return;
     Handle buffer = const_cast<void*>(source);
-    Handle queue = DeviceAt((from.device_type == kDLOpenCL ? from : to).device_id).queue();
+    Handle queue = CurrentQueue(DeviceAt((from.device_type == kDLOpenCL ? from : to).device_id));
     constexpr uint32_t kBlocking = 1;  // the caller may free or read its memory as soon as we return
     if (from.device_type != kDLOpenCL) {
       const char* host = static_cast<const char*>(source) + source_offset;

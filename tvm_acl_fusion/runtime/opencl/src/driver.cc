@@ -63,7 +63,11 @@ std::vector<std::unique_ptr<Device>> FindDevices() {
     auto query = [&](uint32_t n, Handle* ids, uint32_t* count) {
       return cl().GetDeviceIDs(platform, kTypeAll, n, ids, count);
     };
-    for (Handle id : List(query)) devices.push_back(std::make_unique<Device>(platform, id));
+    for (Handle id : List(query)) {
+      auto device = std::make_unique<Device>(platform, id);
+      bool is_usable = device->Ask<uint32_t>(kAvailable) && device->Ask<uint32_t>(kCompilerAvailable);
+      if (is_usable) devices.push_back(std::move(device));
+    }
   }
   auto rank = [](const std::unique_ptr<Device>& device) {
     auto type = device->Ask<uint64_t>(kDeviceType);
@@ -122,32 +126,33 @@ std::string Device::PlatformName() const {
       [&](size_t n, void* text, size_t* size) { return cl().GetPlatformInfo(platform, kPlatformName, n, text, size); });
 }
 
+Sizes Device::AxisLimits() const {
+  std::vector<size_t> limits(std::max<uint32_t>(Ask<uint32_t>(kMaxItemAxes), 3), 1);
+  Check(cl().GetDeviceInfo(id, kMaxItemSizes, limits.size() * sizeof(size_t), limits.data(), nullptr),
+        "asking about the device");
+  return {limits[0], limits[1], limits[2]};
+}
+
 Handle Device::context() {
-  std::call_once(context_made_, [&] {
+  std::lock_guard lock(opening_);
+  if (!context_) {
     constexpr intptr_t kContextPlatform = 0x1084;
     const intptr_t properties[] = {kContextPlatform, reinterpret_cast<intptr_t>(platform), 0};
     Status status;
     context_ = cl().CreateContext(properties, 1, &id, nullptr, nullptr, &status);
     Check(status, "opening the device");
-  });
+  }
   return context_;
 }
 
-Handle Device::NewQueue(uint64_t properties) {
-  Status status;
-  Handle queue = cl().CreateCommandQueue(context(), id, properties, &status);
-  Check(status, "making a command queue");
+Handle Device::Queue(Handle& queue, uint64_t properties) {
+  std::lock_guard lock(opening_);
+  if (!queue) {
+    Status status;
+    queue = cl().CreateCommandQueue(context(), id, properties, &status);
+    Check(status, "making a command queue");
+  }
   return queue;
-}
-
-Handle Device::queue() {
-  std::call_once(queue_made_, [&] { queue_ = NewQueue(0); });
-  return queue_;
-}
-
-Handle Device::profiling_queue() {
-  std::call_once(profiling_queue_made_, [&] { profiling_queue_ = NewQueue(kQueueProfiling); });
-  return profiling_queue_;
 }
 
 const std::vector<std::unique_ptr<Device>>& Devices() {

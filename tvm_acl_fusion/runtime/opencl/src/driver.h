@@ -1,6 +1,7 @@
 // The OpenCL driver, opened at run time, and its devices. Declares the little of OpenCL 1.2 that we call.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -12,13 +13,15 @@ namespace acl {
 
 using Handle = void*;  // any OpenCL object
 using Status = int32_t;
+using Sizes = std::array<size_t, 3>;
 
 constexpr uint32_t kPlatformName = 0x0902;
 constexpr uint32_t kDeviceType = 0x1000, kComputeUnits = 0x1002, kMaxWorkGroupSize = 0x1004, kGlobalMemory = 0x101F,
                    kLocalMemory = 0x1023, kDeviceName = 0x102B, kDriverVersion = 0x102D, kDeviceVersion = 0x102F;
+constexpr uint32_t kMaxItemAxes = 0x1003, kMaxItemSizes = 0x1005, kAvailable = 0x1027, kCompilerAvailable = 0x1028;
 constexpr uint32_t kExtensions = 0x1030, kNvidiaMajor = 0x4000, kNvidiaMinor = 0x4001;
 constexpr uint32_t kBinarySizes = 0x1165, kBinaries = 0x1166, kBuildLog = 0x1183, kKernelWorkGroupSize = 0x11B0;
-constexpr uint32_t kCommandStart = 0x1282, kCommandEnd = 0x1283;
+constexpr uint32_t kKernelLocalMemory = 0x11B2, kCommandStart = 0x1282, kCommandEnd = 0x1283;
 constexpr uint64_t kTypeCpu = 2, kTypeGpu = 4, kTypeAll = 0xFFFFFFFF, kReadWrite = 1, kQueueProfiling = 2;
 
 #define ACL_OPENCL_FUNCTIONS(X)                                                                                      \
@@ -92,20 +95,23 @@ class Device {
     return 10 * Ask<uint32_t>(kNvidiaMajor) + Ask<uint32_t>(kNvidiaMinor);
   }
 
+  // The most threads along each axis of a work-group, which may be fewer than the most in all.
+  Sizes AxisLimits() const;
+
   Handle context();
   // One in-order queue for all threads, so a buffer may be reused as soon as its last reader is enqueued.
-  Handle queue();
-  Handle profiling_queue();
+  Handle queue() { return Queue(queue_, 0); }
+  Handle profiling_queue() { return Queue(profiling_queue_, kQueueProfiling); }
 
   const Handle platform, id;
 
  private:
-  Handle NewQueue(uint64_t properties);
+  Handle Queue(Handle& queue, uint64_t properties);
   Handle context_ = nullptr, queue_ = nullptr, profiling_queue_ = nullptr;
-  std::once_flag context_made_, queue_made_, profiling_queue_made_;
+  std::recursive_mutex opening_;  // not call_once, which with an older glibc can hang after an attempt that threw
 };
 
-// GPUs first, then accelerators, then CPUs. Empty where there is no driver.
+// Those that can build and run kernels: GPUs first, then accelerators, then CPUs. Empty where there is no driver.
 const std::vector<std::unique_ptr<Device>>& Devices();
 Device& DeviceAt(int index);
 

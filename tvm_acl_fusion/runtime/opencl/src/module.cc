@@ -6,7 +6,6 @@
 #include <tvm/ffi/reflection/registry.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <cstring>
 #include <future>
@@ -21,12 +20,12 @@ namespace acl {
 namespace {
 
 namespace ffi = tvm::ffi;
-using Sizes = std::array<size_t, 3>;
 
 // Drivers pay a fixed price for each program, but build different programs in parallel.
 constexpr size_t kKernelsInProgram = 6;
+constexpr char kCure[] = "; compile for this device, or for a target without local memory such as mali";
 
-// While a thread traces, its launches go to the profiling queue and leave their events here.
+// While a thread traces, its commands go to the profiling queue, and launches leave their events here.
 thread_local std::optional<std::vector<std::pair<std::string, Handle>>> trace;
 
 class Reader {
@@ -62,9 +61,26 @@ struct BuiltKernel {
   std::shared_ptr<Program> program;
   Handle handle = nullptr;
   size_t thread_limit = 0;
+  Sizes axis_limits{};
   std::map<Sizes, std::unique_ptr<Program>> regrouped;
   std::mutex turn;
+
+  bool Fits(const Sizes& local) const {
+    return local[0] * local[1] * local[2] <= thread_limit &&
+           std::equal(local.begin(), local.end(), axis_limits.begin(), std::less_equal());
+  }
 };
+
+// Drivers have one status for all that a launch may lack, so this says when it is local memory.
+void CheckLaunch(Status status, const std::string& name, Handle kernel, const Device& device) {
+  if (status == 0) return;
+  uint64_t needs = 0, has = 0;
+  cl().GetKernelWorkGroupInfo(kernel, device.id, kKernelLocalMemory, sizeof needs, &needs, nullptr);
+  cl().GetDeviceInfo(device.id, kLocalMemory, sizeof has, &has, nullptr);
+  std::string cause = ", which needs " + std::to_string(needs) + " bytes of local memory where the device has " +
+                      std::to_string(has) + kCure;
+  Check(status, "launching " + name + (has && needs > has ? cause : ""));
+}
 
 void SetArgument(Handle kernel, uint32_t index, DLDataType type, ffi::AnyView argument) {
   auto set = [&](auto value, size_t size) {
@@ -176,6 +192,7 @@ class Module final : public ffi::ModuleObj {
       Check(cl().GetKernelWorkGroupInfo(kernel.handle, device.id, kKernelWorkGroupSize, sizeof kernel.thread_limit,
                                         &kernel.thread_limit, nullptr),
             "asking for a kernel's limits");
+      kernel.axis_limits = device.AxisLimits();
     }
   }
 
@@ -193,13 +210,12 @@ class Module final : public ffi::ModuleObj {
     Device& device = DeviceAt(CurrentDevice());
     BuiltKernel& kernel = KernelsFor(CurrentDevice())[index];
     std::lock_guard lock(kernel.turn);
-    bool fits = local[0] * local[1] * local[2] <= kernel.thread_limit;
+    bool fits = kernel.Fits(local);
     Handle handle = fits ? kernel.handle : Regrouped(device, info, kernel, local), event;
     for (size_t i = 0; i < info.arguments.size(); ++i) SetArgument(handle, i, info.arguments[i], args[i]);
-    Status status =
-        cl().EnqueueNDRangeKernel(trace ? device.profiling_queue() : device.queue(), handle, 3, nullptr, global.data(),
-                                  fits ? local.data() : nullptr, 0, nullptr, trace ? &event : nullptr);
-    if (status != 0) Check(status, "launching " + info.name);
+    Status status = cl().EnqueueNDRangeKernel(CurrentQueue(device), handle, 3, nullptr, global.data(),
+                                              fits ? local.data() : nullptr, 0, nullptr, trace ? &event : nullptr);
+    CheckLaunch(status, info.name, handle, device);
     if (trace) trace->emplace_back(info.name, event);
   }
 
@@ -208,8 +224,7 @@ class Module final : public ffi::ModuleObj {
     if (info.source.find("__local ") != std::string::npos) {
       TVM_FFI_THROW(RuntimeError) << "OpenCL: " << info.name << " shares local memory among "
                                   << local[0] * local[1] * local[2] << " threads, but " << device.Text(kDeviceName)
-                                  << " allows it " << kernel.thread_limit
-                                  << "; compile for this device, or for a target without local memory such as mali";
+                                  << " allows it " << std::min(kernel.thread_limit, kernel.axis_limits[0]) << kCure;
     }
     auto& program = kernel.regrouped[local];
     if (!program) program = std::make_unique<Program>(device, Regroup(info.source, local), std::vector{info.name});
@@ -278,6 +293,8 @@ ffi::Module FromCompiler(const ffi::Bytes& code, const ffi::String& format,
 }
 
 }  // namespace
+
+Handle CurrentQueue(Device& device) { return trace ? device.profiling_queue() : device.queue(); }
 
 void RegisterModule() {
   ffi::reflection::GlobalDef()

@@ -44,13 +44,19 @@ void WriteCache(const std::string& path, const std::string& key, const std::stri
   if (!written || error) std::filesystem::remove(temporary, error);
 }
 
+std::string Options(const Device& device) { return "-w -D NVIDIA_SM=" + std::to_string(device.Capability()); }
+
 }  // namespace
 
 std::string Program::cache_folder;
 
 Program::Program(Device& device, const std::string& source, const std::vector<std::string>& names) {
+  // OpenCL lets threads build at once, but Oclgrind crashes when they do.
+  static std::mutex one_at_a_time;
+  std::unique_lock turn(one_at_a_time, std::defer_lock);
+  if (device.PlatformName() == "Oclgrind") turn.lock();
   std::string key = device.PlatformName() + '\n' + device.Text(kDeviceName) + '\n' + device.Text(kDeviceVersion) +
-                    '\n' + device.Text(kDriverVersion) + '\n' + source;
+                    '\n' + device.Text(kDriverVersion) + '\n' + Options(device) + '\n' + source;
   std::string path = cache_folder + '/' + Digest(key);
   if (Load(device, ReadCache(path, key), names)) return;
   try {
@@ -80,8 +86,7 @@ void Program::Build(Device& device, const std::string& source, const std::vector
   Status status;
   program_ = cl().CreateProgramWithSource(device.context(), 1, &text, nullptr, &status);
   Check(status, "making a program");
-  std::string options = "-w -D NVIDIA_SM=" + std::to_string(device.Capability());
-  status = cl().BuildProgram(program_, 1, &device.id, options.c_str(), nullptr, nullptr);
+  status = cl().BuildProgram(program_, 1, &device.id, Options(device).c_str(), nullptr, nullptr);
   if (status != 0) {
     std::string log = ReadText([&](size_t n, void* to, size_t* size) {
       return cl().GetProgramBuildInfo(program_, device.id, kBuildLog, n, to, size);

@@ -11,6 +11,9 @@ namespace acl {
 // The device that TVM last chose in this thread.
 int CurrentDevice();
 
+// Where this thread's launches and copies go. OpenCL keeps no order between two queues.
+Handle CurrentQueue(Device& device);
+
 void RegisterDeviceApi();
 void RegisterModule();
 
