@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -9,6 +10,7 @@ import pytest
 from oracle import Net, assert_close, oracle, residual_block, run_python
 
 from tvm_acl_fusion import cli
+from tvm_acl_fusion.compiler.targets import resolve
 
 AWKWARD = '</title>[bold]"a/b.c"\x1b[2J */ 層'
 
@@ -95,7 +97,13 @@ def test_bad_input_gets_one_line(command, tmp_path, line, message):
 
 
 def test_devices(command):
-    assert "Portable Computing Language" in command("devices")[1]
+    printed = command("devices")[1]
+    assert "Portable Computing Language" in printed and resolve("cpu").name in printed
+
+
+def test_version(command):
+    code, printed = command("--version")
+    assert code == 0 and re.fullmatch(r"tvm-acl-fusion [\d.]+, on apache-tvm \S+\n", printed)
 
 
 def test_help_loads_no_tvm():

@@ -35,6 +35,21 @@ app = typer.Typer(
 )
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib import metadata
+
+        print(f"tvm-acl-fusion {metadata.version('tvm-acl-fusion')}, on apache-tvm {metadata.version('apache-tvm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the release.")] = False,
+) -> None:
+    """It only holds the option."""
+
+
 @app.command()
 def demo(target: Target = None, device: Device = None, threads: Threads = None) -> None:
     """Compile, check and time a ResNet-50 that needs no download."""

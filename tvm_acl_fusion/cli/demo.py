@@ -42,12 +42,13 @@ def run_demo(target: str, device: str | None, threads: int | None) -> None:
     with console.progress() as step:
         step("Making the weights")
         model = sample_model()
+        model.graph.node[-1].output[0] = model.graph.output[0].name = "logits"
         start = time.perf_counter()
         session = InferenceSession(model, target, threads=threads, device=device, progress=step)
         ready = time.perf_counter() - start
         step("Running")
         feeds = measuring.random_inputs(session.get_inputs())
-        results = {session.get_outputs()[0].name: session.run(None, feeds)[0]}
+        results = {"logits": session.run(None, feeds)[0]}
         latency = measuring.latency(lambda: session.run(None, feeds), seconds=1)
     loaded = session.loaded(feeds)
     explaining.print_overview(loaded.plan)

@@ -89,15 +89,13 @@ def print_plan(plan: Plan) -> None:
 
 
 def print_devices() -> None:
-    import platform
-
     from schedules.targets import GENERIC_GPU, gpu_named
-    from tvm_acl_fusion.runtime import host
+    from tvm_acl_fusion.rpc.hardware import this_hardware
     from tvm_acl_fusion.runtime.opencl.devices import NO_DEVICE, list_devices
-    from tvm_acl_fusion.runtime.threads import thread_count
 
-    vectors = ", ".join(name for name in ("avx512f", "avx2", "neon") if name in host.features())
-    rows: list[list[object]] = [["cpu", "", "CPU", platform.machine(), thread_count(None), vectors]]
+    here = this_hardware(opencl=False, device=None)
+    vectors = [name for name in ("avx512f", "avx2", "neon") if name in here.features]
+    rows: list[list[object]] = [["cpu", "", "CPU", here.cpu, here.cores, ", ".join([here.architecture, *vectors])]]
     found = list_devices()
     for device in found:
         target = gpu_named(device.name) or GENERIC_GPU
