@@ -28,6 +28,7 @@ from relay_patterns.blocks import (
 )
 
 RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten")
+_MOST_PARTS = 48  # of one concat
 
 _WEIGHTS, _BIAS, _CONSTANT = is_const(), is_const(), is_const()
 _CONV = is_op("relax.nn.conv2d")(wildcard(), _WEIGHTS)
@@ -196,6 +197,17 @@ def _take_field(writer: _Rewriter, item: Expr, match: Match) -> Expr | None:
     return traced(R.add(scaled, constant(shift.astype(dtype_of(x)))), call)
 
 
+def _concat_in_parts(writer: _Rewriter, call: Expr, match: Match) -> Expr | None:
+    """OpenCL promises a kernel only 128 arguments."""
+    parts = list(call.args[0].fields) if isinstance(call.args[0], ir.Tuple) else []
+    if len(parts) <= _MOST_PARTS or call.attrs.axis is None:
+        return None
+    runs = [parts[first : first + _MOST_PARTS] for first in range(0, len(parts), _MOST_PARTS)]
+    return traced(
+        R.concat([writer.rewrite(traced(R.concat(run, call.attrs.axis), call)) for run in runs], call.attrs.axis), call
+    )
+
+
 Rule = tuple[DFPattern | None, Callable[[_Rewriter, Expr, Match], Expr | None]]
 
 
@@ -215,6 +227,7 @@ _RULES: dict[str, list[Rule]] = {
     ],
     "add": [(is_op("relax.add")(_CONV_ADD, _CONSTANT), _move_bias_last)],
     "nn.adaptive_avg_pool2d": [(None, _global_average)],
+    "concat": [(None, _concat_in_parts)],
     "nn.prelu": [(None, _expand_prelu)],
     "TupleGetItem": [(None, _take_field)],
 }

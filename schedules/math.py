@@ -162,7 +162,7 @@ class PolynomialMath(Math):
         return tirx.reinterpret(typed_like(x, "int32"), x)
 
     def round(self, x: Expr) -> Expr:
-        return tirx.nearbyint(x)
+        return tirx.round(x)
 
     def nearest_integer(self, x: Expr) -> Expr:
         return self.to_bits(x + _ROUNDER) - Literal.of(_ROUNDER).bits

@@ -42,6 +42,7 @@ def narrow(value: Expr, info: TensorInfo, math: Math) -> Expr:
         return convert(math.nearest_integer(value) + info.quantization.zero, info.dtype)
     if info.dtype == "bfloat16":
         # Ties go away from zero, which saves three operations. The carry would turn some NaNs into numbers.
-        rounded = (math.to_bits(value) + 0x8000) >> 16
-        return convert(tirx.Select(tirx.isnan(value), filled(_QUIET_NAN, lanes, "int32"), rounded), "uint16")
+        bits = math.to_bits(value)
+        is_nan = bits & 0x7FFFFFFF > 0x7F800000  # TVM cannot vectorise its own test
+        return convert(tirx.Select(is_nan, filled(_QUIET_NAN, lanes, "int32"), (bits + 0x8000) >> 16), "uint16")
     return convert(value, "float16") if info.dtype == "float16" else value

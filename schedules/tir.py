@@ -32,8 +32,8 @@ def run(call: Expr) -> None:
 
 
 @contextmanager
-def loop(extent: int, name: str, parallel: bool = False, thread: str | None = None) -> Iterator[Expr]:
-    if extent == 1 and not thread:
+def loop(extent: Expr, name: str, parallel: bool = False, thread: str | None = None) -> Iterator[Expr]:
+    if isinstance(extent, int) and extent == 1 and not thread:
         yield 0
         return
     frame = T.thread_binding(0, extent, thread) if thread else (T.parallel if parallel else T.serial)(0, extent)

@@ -10,7 +10,7 @@ from schedules.backend import Backend, Factors, Point, Sink, Span
 from schedules.cpu import default, dots
 from schedules.cpu.contraction import Nest
 from schedules.cpu.rows import row_spans, vectors, window_rows
-from schedules.definitions.contraction import Axis, Contraction, Convolution
+from schedules.definitions.contraction import Axis, Contraction
 from schedules.dots import DOTS
 from schedules.epilogue import evaluate
 from schedules.indexing import Expr, filled, lanes_of, unravel
@@ -65,12 +65,8 @@ class Cpu(Backend):
 
     def contract(self, contraction: Contraction, config: Config, factors: Factors, sink: Sink) -> None:
         assert isinstance(config, CpuConfig)
-        nest = Nest(contraction, config, min(self.target.lanes, config.n0), factors, sink, self.parallel)
         with dots.definitions(config.dot, self.target):
-            if factors.table is None and isinstance(contraction, Convolution) and not contraction.is_pointwise:
-                nest.sweep_rows(contraction)
-            else:
-                nest.follow_pointers()
+            Nest(contraction, config, min(self.target.lanes, config.n0), factors, sink, self.parallel).emit()
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return default.schedule(function, self.target)

@@ -22,8 +22,12 @@ from schedules.storage import widen
 from schedules.targets import CACHE_LINE
 from schedules.tir import Array, Tile, let, loop, pragma, run, tile_sizes, when
 
-# TIR cannot choose between two pointers. LLVM inlines this.
-_CHOOSE = """
+# What TIR cannot say: a choice between two pointers, and a number that LLVM does not know. LLVM inlines them.
+_HELPERS = """
+define i32 @opaque(i32 %number) {
+  %same = call i32 asm "", "=r,0"(i32 %number)
+  ret i32 %same
+}
 define ptr @choose_pointer(i1 %condition, ptr %yes, ptr %no) {
   %chosen = select i1 %condition, ptr %yes, ptr %no
   ret ptr %chosen
@@ -57,20 +61,27 @@ class Nest:
     sink: Sink
     parallel: bool
 
-    def follow_pointers(self) -> None:
+    def emit(self) -> None:
+        conv = self.contraction
+        with pragma("import_llvm", _HELPERS):
+            if self.factors.table is None and isinstance(conv, Convolution) and not conv.is_pointwise:
+                self._sweep_rows(conv)
+            else:
+                self._follow_pointers()
+
+    def _follow_pointers(self) -> None:
         """A tile is any m0 consecutive rows. For each tap, each has a pointer: into the input, or to zeros."""
         contraction, m0 = self.contraction, self.config.m0
         rows = self.factors.table or contraction.row
-        with pragma("import_llvm", _CHOOSE):
-            for work in self._share_out(ceil_div(contraction.rows, m0)):
-                for height in tile_sizes(work.tile, contraction.rows, m0):
-                    tile = self._tile(height, work)
-                    with loop(contraction.taps, "tap") as tap:
-                        readers = {m: self._reader(*rows(work.group, work.tile * m0 + m, tap)) for m in range(height)}
-                        self._multiply(tile, work, tap * contraction.depth, contraction.depth, readers)
-                    self._finish(tile, work, work.tile * m0)
+        for work in self._share_out(ceil_div(contraction.rows, m0)):
+            for height in tile_sizes(work.tile, contraction.rows, m0):
+                tile = self._tile(height, work)
+                with loop(contraction.taps, "tap") as tap:
+                    readers = {m: self._reader(*rows(work.group, work.tile * m0 + m, tap)) for m in range(height)}
+                    self._multiply(tile, work, tap * contraction.depth, contraction.depth, readers)
+                self._finish(tile, work, work.tile * m0)
 
-    def sweep_rows(self, conv: Convolution) -> None:
+    def _sweep_rows(self, conv: Convolution) -> None:
         """A tile is m0 pixels of one output row, read at fixed distances from one pointer.
 
         Padding is skipped, unless a zero point stands for it: the sums must then count that for every tap.
@@ -90,7 +101,9 @@ class Nest:
                     first_tap = 0
                     for pixels, run_of_taps in groupby(pixels_by_tap):
                         taps = len(list(run_of_taps))
-                        with loop(taps, "s") as nth:
+                        # Unrolled, short taps would share their pixels, for which there are no registers.
+                        count = tirx.call_pure_extern("int32", "opaque", taps) if taps > 1 and conv.depth < 3 else taps
+                        with loop(count, "s") as nth:
                             s = first_tap + nth
                             x = width.source(span.start, s)
                             first = let(pixel_offset(conv.source, batch, y, x) + conv.group_offset(work.group), "first")

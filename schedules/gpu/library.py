@@ -6,7 +6,7 @@ No device needs `cl_khr_fp16`, because halves are only ever loaded and stored. O
 import tvm_ffi
 from tvm import ir, tirx
 
-from schedules.gpu.opencl import C_TYPES
+from schedules.gpu.opencl import C_TYPES, VECTOR_TYPES
 from schedules.indexing import Expr
 
 _DEFINITIONS = {
@@ -51,15 +51,33 @@ float4 mma(__local int* shared, float4 sums, int a0, int a1, int a2, int a3, int
 #endif
 }""",
 }
-for _lanes in (2, 4):
-    # TVM writes vload4, which promises no alignment, so NVIDIA's compiler splits it into four loads.
-    _ACCESSES = {
-        dtype: (f"(*(__global const {name}{_lanes}*)(p))", f"(*(__global {name}{_lanes}*)(p) = (v))")
-        for dtype, name in C_TYPES.items()
-    } | {"float16": (f"vloada_half{_lanes}(0, p)", f"vstorea_half{_lanes}(v, 0, p)")}
-    for _dtype, (_load, _store) in _ACCESSES.items():
-        _DEFINITIONS[f"load_{_dtype}x{_lanes}"] = f"#define load_{_dtype}x{_lanes}(p) {_load}"
-        _DEFINITIONS[f"store_{_dtype}x{_lanes}"] = f"#define store_{_dtype}x{_lanes}(p, v) {_store}"
+
+
+def _accesses(dtype: str, lanes: int) -> dict[str, str]:
+    """TVM writes vload4, which promises no alignment, so NVIDIA's compiler splits it into four loads.
+
+    It splits vloada_half4 too, so halves are moved as integers and converted in registers.
+    """
+    load, store = f"load_{dtype}x{lanes}", f"store_{dtype}x{lanes}"
+    if dtype != "float16":
+        place = f"(*(__global {C_TYPES[dtype]}{lanes}*)(p))"
+        return {load: f"#define {load}(p) {place}", store: f"#define {store}(p, v) ({place} = (v))"}
+    return {
+        load: f"""
+float{lanes} {load}(__global const half* p) {{
+  ushort{lanes} bits = *(__global const ushort{lanes}*)p;
+  return vload_half{lanes}(0, (const half*)&bits);
+}}""",
+        store: f"""
+void {store}(__global half* p, float{lanes} v) {{
+  ushort{lanes} bits;
+  vstore_half{lanes}(v, 0, (half*)&bits);
+  *(__global ushort{lanes}*)p = bits;
+}}""",
+    }
+
+
+_DEFINITIONS |= {name: text for dtype in VECTOR_TYPES for n in (2, 4) for name, text in _accesses(dtype, n).items()}
 
 
 def _is_half(value: Expr) -> bool:

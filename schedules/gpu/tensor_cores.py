@@ -2,7 +2,7 @@
 
 A warp is 8 rows of 4 threads, and one instruction multiplies 16 rows by 8 columns over 16 halves, each thread holding
 parts of the operands. Which positions of the reduction and which columns those parts are is ours to choose. So each
-thread loads whole vectors from global memory, with nothing staged, and ends with 8 adjacent columns of its rows.
+thread loads whole vectors from global memory, with nothing staged, and ends with whole vectors of adjacent columns.
 """
 
 import itertools
@@ -32,7 +32,9 @@ class WarpNest(Nest):
         tile = Tile(len(rows) // 2, len(blocks) * VECTOR, VECTOR)
 
         def load(k: Expr) -> tuple[list[Expr], list[list[Expr]]]:
-            starts = [self.panel_start + (k + i) * config.panel + g * VECTOR for i in range(VECTOR)]
+            starts = [
+                self.panel_start + (k + i) * config.panel + (g // 2 + g % 2 * WARP[1]) * VECTOR for i in range(VECTOR)
+            ]
             weights = [[self._load(self.weights, start + b * VECTOR, VECTOR) for start in starts] for b in blocks]
             return [self._fetch_input(row, k) for row in rows], [[let(w, "w") for w in block] for block in weights]
 
@@ -44,7 +46,11 @@ class WarpNest(Nest):
                     b = [lane(weights[v // VECTOR][word], v % VECTOR) for word in (i, i + 1)]
                     tile[pair, v] = tirx.call_extern("float32x4", "mma", exchange.address(0), tile[pair, v], *a, *b)
         return [
-            (row, block + 2 * t + e, pack([lane(tile[m // 2, b * VECTOR + j], m % 2 * 2 + e) for j in range(VECTOR)]))
+            (
+                row,
+                block + t + e * WARP[1],
+                pack([lane(tile[m // 2, b * VECTOR + j], m % 2 * 2 + e) for j in range(VECTOR)]),
+            )
             for m, row in enumerate(rows)
             for b, block in enumerate(blocks)
             for e in (0, 1)

@@ -20,6 +20,13 @@ from tvm_acl_fusion.compiler.tir_passes import pipeline_name
 from tvm_acl_fusion.errors import TargetError
 
 _LONGEST_NAME = 64  # PoCL names files after kernels, and aborts where a name is too long for that
+# OpenCL promises a kernel only 128 arguments, so these limit what TVM fuses.
+_MOST_FUSED, _MOST_OPERANDS = 32, 3
+_OPAQUE = 8  # TVM's mark for a function that it does not fuse
+
+
+def _alone_if_it_has_many_operands(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    return function.with_attr("op_pattern", _OPAQUE) if len(function.params) > _MOST_OPERANDS + 1 else function
 
 
 def _with_short_names(module: tvm.IRModule) -> tvm.IRModule:
@@ -41,12 +48,13 @@ def _with_short_names(module: tvm.IRModule) -> tvm.IRModule:
 def lower_the_rest(module: tvm.IRModule, machine: Machine) -> tvm.IRModule:
     """Turns every remaining operator into a function with a default schedule."""
     passes = relax.transform
-    with machine.tvm_target:
+    with machine.tvm_target, tvm.transform.PassContext(config={"relax.FuseOps.max_depth": _MOST_FUSED}):
         module = tvm.transform.Sequential(
             [
                 *stock.library_dispatch_passes(machine.tvm_target),
                 passes.LegalizeOps(),
                 passes.AnnotateTIROpPattern(),
+                tirx.transform.Apply(_alone_if_it_has_many_operands),
                 passes.FuseOps(),
                 passes.FuseTIR(),
                 passes.RewriteDataflowReshape(),

@@ -4,6 +4,7 @@ The graph computes in float32 throughout, and kernels convert as they load and s
 variables change here. What TVM's own lowering or the caller reads keeps the model's type.
 """
 
+import itertools
 from collections import defaultdict
 from dataclasses import replace
 
@@ -12,7 +13,19 @@ import numpy as np
 from tvm import relax
 
 from relay_patterns import Partition
-from relay_patterns.blocks import Expr, constant, data_of, is_constant, is_output, reads
+from relay_patterns.blocks import (
+    Expr,
+    Writer,
+    constant,
+    data_of,
+    is_constant,
+    is_output,
+    op_name,
+    reads,
+    shape_of,
+    with_args,
+)
+from relay_patterns.canonical import RESHAPES
 from relay_patterns.partition import Group, Leftover
 from schedules.dots import DOTS, integer_dot
 from schedules.targets import Target
@@ -36,7 +49,18 @@ _WITH_WEIGHTS = Conv2d | ConvTranspose2d | MatMul
 class _Storage:
     def __init__(self, partition: Partition) -> None:
         self.partition, self.tensors, self.sources = partition, partition.tensors, partition.sources
-        self.fixed = {var for step in partition.steps if isinstance(step, Leftover) for var in reads(step.binding)}
+        self.fixed: set[Expr] = set()  # what TVM's own kernels read
+        self.reshapes: defaultdict[Expr, list[Leftover]] = defaultdict(list)  # they pass on any type
+        for step in reversed(partition.steps):
+            if isinstance(step, Leftover):
+                if (
+                    op_name(call := step.binding.value) in RESHAPES
+                    and self._is_free(step.binding.var)
+                    and shape_of(call)
+                ):
+                    self.reshapes[call.args[0]].append(step)
+                else:
+                    self.fixed.update(reads(step.binding))
         self.names: defaultdict[Expr, list[str]] = defaultdict(list)  # a tensor and its views
         for name, source in self.sources.items():
             self.names[source].append(name)
@@ -51,17 +75,30 @@ class _Storage:
     def groups(self) -> list[Group]:
         return [step for step in self.partition.steps if isinstance(step, Group)]
 
+    def _is_free(self, source: Expr) -> bool:
+        return source not in self.fixed and not is_output(source)
+
     def is_free(self, name: str) -> bool:
         """Whether only kernels of ours read it."""
-        return self.sources[name] not in self.fixed and not is_output(self.sources[name])
+        return self._is_free(self.sources[name])
 
-    def move(self, name: str, source: Expr, dtype: str, quantization: Quantization | None = None) -> None:
-        """From now on the tensor and its views are read from `source`."""
-        for view in self.names.pop(old := self.sources[name]):
-            self.sources[view] = source
+    def readers_of(self, source: Expr) -> list[tuple[Group, Node]]:
+        further = [self.readers_of(step.binding.var) for step in self.reshapes[source]]
+        return [*self.readers[source], *itertools.chain(*further)]
+
+    def move(self, old: Expr, new: Expr, dtype: str, quantization: Quantization | None = None) -> None:
+        """From now on a tensor, its views and its reshapes are read from `new`."""
+        for view in self.names.pop(old, []):
+            self.sources[view] = new
             self.tensors[view] = replace(self.tensors[view], dtype=dtype, quantization=quantization)
-            self.names[source].append(view)
-        self.readers[source] += self.readers.pop(old, [])
+            self.names[new].append(view)
+        self.readers[new] += self.readers.pop(old, [])
+        for step in self.reshapes.pop(old, []):
+            before, writer = step.binding, Writer()
+            after = writer.emit(with_args(before.value, [new, *before.value.args[1:]]))
+            step.binding = relax.VarBinding(after, writer.values[after])
+            self.reshapes[new].append(step)
+            self.move(before.var, after, dtype, quantization)
 
     def variable(self, name: str, dtype: str) -> relax.Var:
         info = replace(self.tensors[name], dtype=dtype)
@@ -78,7 +115,9 @@ def _drop_widening_casts(storage: _Storage) -> None:
         info, source = storage.tensors[node.tensors[0]], storage.sources[node.tensors[0]]
         is_small = info.dtype == "int16" and is_constant(source) and np.abs(data_of(source), dtype=int).max() <= 255
         if info == TensorInfo(info.shape, info.dtype) and (is_small or info.dtype in ("float16", "int8", "uint8")):
-            storage.move(node.output, source, info.dtype, None if info.dtype == "float16" else Quantization())
+            storage.move(
+                storage.sources[node.output], source, info.dtype, None if info.dtype == "float16" else Quantization()
+            )
             dropped.add(group)
     storage.partition.steps = [step for step in storage.partition.steps if step not in dropped]
 
@@ -116,13 +155,15 @@ def _store_levels(storage: _Storage, group: Group, target: Target) -> None:
         if not moved:
             continue
         # The type that its first conv multiplies in, so that it needs no copy.
-        readers = [reader for _, reader in storage.readers[storage.sources[levels]]]
+        readers = [reader for _, reader in storage.readers_of(storage.sources[levels])]
         weights = [_integer_weights(storage, x) for x in readers if not isinstance(x.op, DepthwiseConv2d)]
         dtype = next((DOTS[integer_dot(x, target)].source for x in weights if x), "uint8")
         variable, zero = storage.variable(levels, dtype), -lowest - 128 * (dtype == "int8")
         for name in dict.fromkeys([levels, *moved]):
-            storage.move(name, variable, dtype, Quantization(zero, scales[name]))
+            storage.move(storage.sources[name], variable, dtype, Quantization(zero, scales[name]))
         group.outputs = [*(name for name in group.outputs if name not in moved), levels]
+        read = {name for other in group.nodes for name in other.tensors}
+        group.nodes = [x for x in group.nodes if x.output not in moved or x.output in read or x.output == levels]
 
 
 def _narrowed(weights: np.ndarray, half: np.dtype) -> np.ndarray | None:
@@ -145,16 +186,18 @@ def _store_halves(storage: _Storage, half: np.dtype) -> None:
             if (weights := _narrowed(data_of(storage.sources[name]), half)) is None:
                 wide.add(group)
             elif not isinstance(root.op, DepthwiseConv2d):  # whose few weights cost nothing
-                storage.move(name, constant(weights.view(TensorInfo((), half.name).buffer_dtype)), half.name)
+                storage.move(
+                    storage.sources[name], constant(weights.view(TensorInfo((), half.name).buffer_dtype)), half.name
+                )
     for group in storage.groups:
         for name in group.outputs if group not in wide else ():
-            readers = storage.readers[storage.sources[name]]
+            readers = storage.readers_of(storage.sources[name])
             # What only goes into a mean is often a square.
             gains = not any(reader in wide for reader, _ in readers) and not all(
                 isinstance(node.op, Reduce) for _, node in readers
             )
             if gains and storage.tensors[name].dtype == "float32" and storage.is_free(name):
-                storage.move(name, storage.variable(name, half.name), half.name)
+                storage.move(storage.sources[name], storage.variable(name, half.name), half.name)
 
 
 def choose_storage(partition: Partition, target: Target, precision: str) -> None:
