@@ -160,6 +160,11 @@ def test_casts_to_16_bits_round(target):
     np.testing.assert_array_equal(run(model, {"x": x}, target), expected)
 
 
+def test_a_scalar_is_cast_to_float16(target):
+    inputs = {"x": np.array(2049, "float32")}
+    assert run(build("h = Cast<to=10>(x) y = Cast<to=1>(h)", inputs), inputs, target) == [2048]
+
+
 def test_float16_is_summed_in_float32():
     inputs = {"x": np.ones((1, 5000), "float16")}  # A float16 sum stops growing at 2048.
     model = build("a = ReduceSum(x) b = MatMul(x, w)", inputs, {"w": np.ones((5000, 1), "float16")}, "ab")

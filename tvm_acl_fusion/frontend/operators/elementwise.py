@@ -201,23 +201,23 @@ def atanh(x: Tensor) -> Tensor:
 
 
 def _round_to_half(x: Tensor, dtype: str) -> Tensor:
-    """Rounds float32 to the nearest 16-bit float, without a 16-bit type."""
-    digits = 10 if dtype == "float16" else 7
+    """Rounds float32 to the nearest 16-bit float, and holds that in float32."""
 
-    def element(index: Any, data: Any) -> Any:
-        value = data[index]
-        bits, dropped = tirx.reinterpret("uint32", value), tirx.const(23 - digits, "uint32")
+    def fold(array: np.ndarray) -> np.ndarray:
+        return array.astype(dtype)
+
+    def to_bfloat16(index: Any, data: Any) -> Any:
+        bits, dropped = tirx.reinterpret("uint32", data[index]), tirx.const(16, "uint32")
         odd = (bits >> dropped) & tirx.const(1, "uint32")
-        bits = (bits + tirx.const(2 ** (22 - digits) - 1, "uint32") + odd) >> dropped << dropped
-        rounded = tirx.reinterpret("float32", bits)
-        if dtype == "float16":  # Its range ends before that of float32, at both ends.
-            # Subnormals are multiples of 2**-24, which has more digits than TVM writes into OpenCL C.
-            steps = tirx.reinterpret("float32", tirx.reinterpret("uint32", value) + tirx.const(24 << 23, "uint32"))
-            rounded = tirx.Select(tirx.abs(value) < 2.0**-14, tirx.nearbyint(steps) / 4096.0 / 4096.0, rounded)
-            rounded = tirx.Select(tirx.abs(rounded) > 65504.0, value * math.inf, rounded)
-        return tirx.Select(tirx.isnan(value), value, rounded)
+        bits = (bits + tirx.const(2**15 - 1, "uint32") + odd) >> dropped << dropped
+        return tirx.Select(tirx.isnan(data[index]), data[index], tirx.reinterpret("float32", bits))
 
-    return compute(f"round_{dtype}", element, [x], x.shape, dtype, fold=lambda array: array.astype(dtype))
+    if dtype == "bfloat16":  # Fused kernels have no cast to it.
+        return compute("round_bfloat16", to_bfloat16, [x], x.shape, dtype, fold)
+    shape = x.shape or (1,)  # A scalar is never fused, and TVM's own cast needs `cl_khr_fp16`.
+    narrow = derive(lambda value: relax.op.astype(value, dtype), [reshape(x, shape)], shape, dtype, fold=fold)
+    wide = derive(lambda value: relax.op.astype(value, "float32"), [narrow], shape, fold=lambda array: array)
+    return reshape(wide, x.shape)
 
 
 def convert_type(x: Tensor, dtype: str) -> Tensor:
