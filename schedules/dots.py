@@ -12,8 +12,8 @@ import numpy as np
 from schedules.definitions.contraction import contraction_of, is_aligned
 from schedules.indexing import ceil_div
 from schedules.kernel import Problem
-from schedules.targets import CpuTarget, Target
-from schedules.vocabulary import ChannelView, Conv2d, ConvTranspose2d, Quantization, TensorInfo
+from schedules.targets import Target
+from schedules.vocabulary import ChannelView, Conv2d, ConvTranspose2d, DepthwiseConv2d, Quantization, TensorInfo
 
 _LONGEST_SUM = 2**31 // 255**2  # products of 8-bit values that int32 holds, whatever they are
 
@@ -58,14 +58,13 @@ def integer_dot(weights: TensorInfo, target: Target) -> str:
 def dots_for(problem: Problem, method: str, target: Target) -> list[str]:
     """The ways to multiply, the best first. The empty name stands for float32."""
     source, weights = problem.inputs
-    if (problem.op and problem.op.name == "depthwise_conv2d") or method == "winograd":
+    if isinstance(problem.op, DepthwiseConv2d) or method == "winograd":
         return [""]
     if is_integer(problem):
         return ["s16" if source.dtype == "int16" else integer_dot(weights, target)]
     if weights.dtype == "bfloat16" and "bf16" in target.dots:
         return ["bf16", ""]
     if weights.dtype == "float16" and "mma" in target.dots and holds_words(problem, "mma"):
-        assert not isinstance(target, CpuTarget)
         return ["mma", ""] if contraction_of(in_words(problem, "mma")).reads_vectors(4) else [""]
     return [""]
 

@@ -24,6 +24,10 @@ def typed_like(value: Expr, dtype: str) -> str:
     return vector_type(lanes_of(value), dtype)
 
 
+def convert(value: Expr, dtype: str) -> Expr:
+    return value.astype(typed_like(value, dtype))
+
+
 class Math:
     """Uses the device's own exp, erf and tanh. NaN passes through every operator, as it does in NumPy."""
 
@@ -51,20 +55,10 @@ class Math:
 
     def nearest_integer(self, x: Expr) -> Expr:
         """In int32, for magnitudes up to 2²²."""
-        return self.round(x).astype(typed_like(x, "int32"))
+        return convert(self.round(x), "int32")
 
     def to_bits(self, x: Expr) -> Expr:
-        return tirx.call_pure_extern("int32", "as_int", x)
-
-    def round_to_half(self, x: Expr) -> Expr:
-        """The nearest float16, as a float32. Adding a power of two 2¹³ times as large pushes the other bits out."""
-        size = self.let(tirx.abs(x))
-        power = self.from_bits(self.to_bits(self.let(self.clamp(size, 2.0**-14, 2.0**16))) & 0x7F800000)
-        shift = self.let(power * 2.0**13)
-        rounded = self.let(self.let(size + shift) - shift)
-        infinity = self.from_bits(filled(0x7F800000, lanes_of(x), "int32"))
-        bits = self.to_bits(self.let(select(rounded > 65504.0, infinity, rounded)))
-        return self.from_bits(bits | (self.to_bits(x) >> 31 << 31))
+        return tirx.reinterpret(typed_like(x, "int32"), x)
 
     def exp(self, x: Expr) -> Expr:
         return tirx.exp(x)
@@ -125,12 +119,12 @@ class Math:
     def cast(self, x: Expr, source: str, target: str) -> Expr:
         """Values of float16 are held in float32."""
         if target == "float16":
-            return self.round_to_half(self.let(self.cast(x, source, "float32")))
+            return convert(convert(self.cast(x, source, "float32"), target), "float32")
         if source == "float32" and target == "bool":
             return self.apply("not_equal", [x, filled(0.0, lanes_of(x))])
         if source == "bool":
             return select(x, tirx.const(1, target), tirx.const(0, target))
-        return x.astype(typed_like(x, target))
+        return convert(x, target)
 
 
 _ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves the nearest integer in the low bits
@@ -157,9 +151,6 @@ class PolynomialMath(Math):
 
     def from_bits(self, bits: Expr) -> Expr:
         return tirx.reinterpret(typed_like(bits, "float32"), bits)
-
-    def to_bits(self, x: Expr) -> Expr:
-        return tirx.reinterpret(typed_like(x, "int32"), x)
 
     def round(self, x: Expr) -> Expr:
         return tirx.round(x)

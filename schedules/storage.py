@@ -3,14 +3,10 @@
 from tvm import tirx
 
 from schedules.indexing import Expr, filled, lanes_of
-from schedules.math import Math, typed_like
+from schedules.math import Math, convert
 from schedules.vocabulary import Literal, TensorInfo
 
 _QUIET_NAN = 0x7FC0  # in bfloat16
-
-
-def convert(value: Expr, dtype: str) -> Expr:
-    return value.astype(typed_like(value, dtype))
 
 
 def levels(stored: Expr, info: TensorInfo) -> Expr:

@@ -71,8 +71,7 @@ def run_case(case: TestCase, target: str, constant: bool) -> tuple[str, str]:
         else:
             feeds[declared.name] = value
     try:
-        # Constant float16 parameters would otherwise round each step between the nodes that a case expands to.
-        results = Backend.prepare(model, target=target, precision="fp32").run(feeds)
+        results = Backend.prepare(model, target=target).run(feeds)
     except acl.Error as error:
         return "refused", str(error)
     except Exception as error:
@@ -113,8 +112,8 @@ def _report(cases: list[TestCase], outcomes: dict[tuple[str, bool], str], target
     rows = [[op, attributes(op), len(names[op]), right(op, False), right(op, True)] for op in sorted(OPERATORS)]
     missing = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain} - set(OPERATORS))
     return (
-        f"\n\n## Conformance\n\nThe {len(cases):,} node cases of onnx {onnx.__version__}, at their own tolerances "
-        f"in fp32, by `python scripts/conformance.py --target {target} --write`.\n"
+        f"\n\n## Conformance\n\nThe {len(cases):,} node cases of onnx {onnx.__version__}, at their own tolerances, by "
+        f"`python scripts/conformance.py --target {target} --write`.\n"
         "The parameters of a case are all its inputs but the first. *As reference* counts the cases whose stored "
         "values ONNX's own evaluator misses too, and whose result here is that evaluator's.\n\n"
         + _table(["", *map(str.capitalize, OUTCOMES)], summary)

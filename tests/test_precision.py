@@ -6,6 +6,8 @@ from oracle import Net, assert_close, oracle, residual_block
 from quantizing import halved, quantized
 
 import tvm_acl_fusion as acl
+from tvm_acl_fusion.compiler.model import fuse_model
+from tvm_acl_fusion.compiler.targets import resolve
 from tvm_acl_fusion.frontend import own_precision
 from tvm_acl_fusion.oracle import Oracle, error_of, limits
 from tvm_acl_fusion.runtime import host
@@ -72,6 +74,48 @@ def test_weights_that_do_not_fit_in_half_keep_their_layer_in_fp32(target, scale)
     x = net.Conv(net.conv(net.input(1, 4, 5, 5), 4, 8), net.random(8, 8, 1, 1, scale=scale))
     model = net.model(net.conv(x, 8, 4, bias=False))
     assert_close(run(model, net.feeds, target, "fp16")[0], oracle(model, net.feeds)[0], 1e-2)
+
+
+def test_a_bias_that_does_not_fit_in_half_keeps_its_layer_in_fp32(target):
+    net = Net()
+    x = net.Conv(net.input(1, 4, 5, 5), net.random(8, 4, 1, 1), np.full(8, 1e5, np.float32))
+    model = net.model(net.MaxPool(x, kernel_shape=[2, 2]))
+    assert_close(run(model, net.feeds, target, "fp16")[0], oracle(model, net.feeds)[0], 1e-2)
+
+
+def stored_types(model, precision=None, target="cpu"):
+    """For each kernel of a run, the types of its first operand and of its result."""
+    units = fuse_model(model, resolve(target), None, precision=precision).block.workload.stage("run")
+    return [f"{unit.kernel.arguments[0].dtype} {unit.kernel.arguments[-1].dtype}" for unit in units]
+
+
+def shuffled():
+    net = Net()
+    x = net.Reshape(net.conv(net.input(1, 8, 4, 5), 8, 12, kernel=1), np.array([1, 3, 4, 4, 5]))
+    x = net.Reshape(net.Transpose(x, perm=[0, 2, 1, 3, 4]), np.array([1, 12, 4, 5]))
+    x = net.Flatten(net.GlobalMaxPool(net.conv(x, 12, 8, kernel=1)))
+    return net.model(net.MatMul(x, net.random(8, 5))), net.feeds
+
+
+def test_halves_pass_through_rearrangements_and_casts_need_no_kernel(target):
+    model, feeds = shuffled()
+    expected = ["float16 float16", "float16 float32", "float32 float16", "float16 float16"]
+    assert stored_types(halved(model, False)) == expected
+    assert_close(run(model, feeds, target, "fp16")[0], oracle(model, feeds)[0], 1e-2)
+
+
+@pytest.mark.parametrize(("cpu", "codes"), [("cascadelake", "uint8"), ("cortex-a76", "int8"), ("haswell", "int16")])
+@pytest.mark.parametrize("activations", ["uint8", "int8"])
+def test_levels_are_stored_as_the_cpu_multiplies_them(cpu, codes, activations):
+    net = Net()
+    model = quantized(net.model(net.conv(net.Relu(net.conv(net.input(1, 8, 5, 5), 8, 8)), 8, 8)), "qdq", activations)
+    assert stored_types(model, target=cpu) == [f"float32 {codes}", f"{codes} {codes}", f"{codes} float32"]
+
+
+def test_a_float_model_that_clamps_and_rounds_keeps_nan():
+    net = Net()
+    x = net.input(value=np.full((1, 4, 3, 3), np.nan, np.float32))
+    net.check(net.conv(net.Round(net.Clip(x, np.float32(0), np.float32(255))), 4, 4, kernel=1))
 
 
 def test_a_compiled_file_keeps_its_precision(tmp_path):

@@ -79,9 +79,8 @@ def _depthwise(problem: Problem, target: GpuTarget) -> GpuConfig:
         return GpuConfig(pixels if shares_pixels else 1, _widest_depthwise(problem))
     if problem.output.size < 32 * target.cores * target.work_group:  # threads matter more than reuse
         return GpuConfig(2, 1)
-    return GpuConfig(
-        (4 if problem.output.shape[2] % 7 else 7) if shares_pixels else 2, min(_widest_depthwise(problem), 2)
-    )
+    lanes = min(_widest_depthwise(problem), 2 if problem.inputs[0].dtype == "float32" else VECTOR)
+    return GpuConfig((4 if problem.output.shape[2] % 7 else 7) if shares_pixels else 2, lanes)
 
 
 def _float_tile(contraction: Contraction, method: str, target: GpuTarget) -> tuple[int, int, int]:

@@ -12,6 +12,17 @@ from schedules.kernel import GpuConfig
 from schedules.targets import GpuTarget
 from schedules.vocabulary import Declined
 
+# Costs in cycles of one core: a least-squares fit to 2,200 timed kernels on an H100. The multiplying is hidden.
+_STEP = 466  # the wait for memory that no other group hides
+_LOAD = 9.6  # one vector for a warp
+_WORD = 0.012  # from the distant cache
+_WINDOW_LOAD = 8.5  # finding and testing a vector's place in the window
+_STORE = 0.098  # one value
+_SLICE = 0.049  # one term of the final sum
+_CODE = 14  # fetching the instructions for one sum of one chunk
+_GROUP = 22
+
+_SCHEDULERS = 4
 _REGISTERS, _MOST_REGISTERS = 65536, 220  # of a core, and of a thread
 
 
@@ -42,31 +53,23 @@ def _fitting(target: GpuTarget) -> list[GpuConfig]:
     return [tiles for size in sizes if not check(tiles := GpuConfig(*size, dot="mma"), target)]
 
 
-def features(contraction: Contraction, tiles: GpuConfig, target: GpuTarget) -> list[float]:
-    threads, height = math.prod(tiles.threads), tiles.m0 * tiles.threads[0]
+def _cycles(contraction: Contraction, tiles: GpuConfig, target: GpuTarget) -> float:
+    threads, height, slices = math.prod(tiles.threads), tiles.m0 * tiles.threads[0], tiles.threads[2]
     groups = contraction.groups * ceil_div(contraction.rows, height) * ceil_div(contraction.columns, tiles.panel)
-    per_core = ceil_div(groups, target.cores)
-    warps, steps = per_core * threads // 32, ceil_div(contraction.taps * contraction.depth, tiles.depth_step)
+    per_core, chunks = ceil_div(groups, target.cores), tiles.k0 // CHUNK
+    warps = per_core * threads // math.prod(WARP)
     waves = ceil_div(per_core, max(_REGISTERS // (_registers(tiles) * threads), 1))
-    return [
-        waves * steps,
-        warps * steps * _loads(tiles),
-        per_core * (height + tiles.panel) * steps * tiles.depth_step,
-        ceil_div(warps, 4) * steps * tiles.k0 // CHUNK * tiles.m0 * tiles.n0 / 2,
-        ceil_div(warps, 4) * steps * tiles.k0 // CHUNK * tiles.m0 * (contraction.taps > 1),
-        per_core * height * tiles.panel,
-        waves * tiles.m0 * tiles.n0 / tiles.threads[2],
-        per_core * height * tiles.panel * tiles.threads[2] * (tiles.threads[2] > 1),
-        tiles.k0 // CHUNK * tiles.m0 * tiles.n0,
-        per_core,
-    ]
-
-
-def cycles(contraction: Contraction, tiles: GpuConfig, target: GpuTarget) -> float:
-    costs = [500, 8, 0.06, 16, 20, 0.2, 20, 0.06, 3, 30]
-    return sum(a * b for a, b in zip(features(contraction, tiles, target), costs, strict=True))
+    step = (
+        waves * _STEP
+        + warps * _loads(tiles) * _LOAD
+        + per_core * (height + tiles.panel) * tiles.depth_step * _WORD
+        + ceil_div(warps, _SCHEDULERS) * chunks * tiles.m0 * (contraction.taps > 1) * _WINDOW_LOAD
+    )
+    ending = per_core * (_GROUP + height * tiles.panel * (_STORE + _SLICE * slices * (slices > 1)))
+    steps = ceil_div(contraction.taps * contraction.depth, tiles.depth_step)
+    return float(steps * step + ending + chunks * tiles.m0 * tiles.n0 * _CODE)
 
 
 def ranked(contraction: Contraction, target: GpuTarget) -> list[GpuConfig]:
     """The fastest first."""
-    return sorted(_fitting(target), key=lambda tiles: cycles(contraction, tiles, target))
+    return sorted(_fitting(target), key=lambda tiles: _cycles(contraction, tiles, target))

@@ -9,7 +9,8 @@ from schedules import dots
 from schedules.definitions.computes import Element, Operands
 from schedules.definitions.contraction import Convolution, contraction_of
 from schedules.indexing import Expr, all_of, ceil_div, guarded
-from schedules.storage import convert, levels, narrow
+from schedules.math import convert
+from schedules.storage import levels, narrow
 
 
 def _dot(operands: Operands) -> str:

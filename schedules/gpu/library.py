@@ -10,6 +10,12 @@ from schedules.gpu.opencl import C_TYPES, VECTOR_TYPES
 from schedules.indexing import Expr
 
 _DEFINITIONS = {
+    "round_to_half": """
+float round_to_half(float value) {
+  ushort bits;
+  vstore_half(value, 0, (half*)&bits);
+  return vload_half(0, (const half*)&bits);
+}""",
     "dot_u8s8": """
 int dot_u8s8(int sum, int values, int weights) {
 #if NVIDIA_SM >= 61
@@ -84,18 +90,17 @@ def _is_half(value: Expr) -> bool:
     return str(value.ty.dtype) == "float16"
 
 
-def _as_float(value: Expr) -> Expr:
-    if isinstance(value, tirx.Cast):
-        return value.value.astype("float32")
-    if isinstance(value, ir.TensorLoad):
-        return tirx.call_extern("float32", "vload_half", 0, tirx.address_of(value))
-    return value.astype("float32")
+def _as_float(half: Expr) -> Expr:
+    if isinstance(half, tirx.Cast):
+        return tirx.call_pure_extern("float32", "round_to_half", half.value.astype("float32"))
+    if isinstance(half, ir.TensorLoad):
+        return tirx.call_extern("float32", "vload_half", 0, tirx.address_of(half))
+    return half.astype("float32")
 
 
 def _with_converted_halves(body: Expr) -> Expr:
     def cast(cast: tirx.Cast) -> Expr:
-        is_load = _is_half(cast.value) and isinstance(cast.value, ir.TensorLoad)
-        return _as_float(cast.value).astype(cast.ty) if is_load else cast
+        return _as_float(cast.value).astype(cast.ty) if _is_half(cast.value) else cast
 
     def store(store: tirx.BufferStore) -> Expr:
         if not _is_half(store.value):
@@ -104,10 +109,9 @@ def _with_converted_halves(body: Expr) -> Expr:
         while isinstance(value, tirx.Let):
             named.append(tirx.Bind(value.var, value.value))
             value = value.body
-        address = tirx.address_of(store.buffer[tuple(store.indices)])
-        return tirx.stmt_seq(
-            *named, tirx.Evaluate(tirx.call_extern("int32", "vstore_half", _as_float(value), 0, address))
-        )
+        value = value.value.astype("float32") if isinstance(value, tirx.Cast) else _as_float(value)
+        call = tirx.call_extern("int32", "vstore_half", value, 0, tirx.address_of(store.buffer[tuple(store.indices)]))
+        return tirx.stmt_seq(*named, tirx.Evaluate(call))
 
     return tvm_ffi.structural_map(body, [(tirx.Cast, cast), (tirx.BufferStore, store)])
 

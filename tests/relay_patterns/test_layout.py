@@ -1,9 +1,14 @@
 """One layout from the first conv to the last."""
 
+import re
+
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import Net, groups, moved
+from oracle import Net, check, groups, moved
+
+import tvm_acl_fusion as acl
 
 
 def pooled(net, x):
@@ -92,3 +97,12 @@ def test_any_rearrangement_after_a_conv(data):
             x = net.Concat(x, net.Exp(net.Sigmoid(x)), axis=axis)
             shape[axis] *= 2
     net.check(x)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_no_kernel_has_more_arguments_than_opencl_promises(axis):
+    net = Net()
+    model = net.model(net.Concat(*(net.input(2, 3) for _ in range(140)), axis=axis))
+    check(model, net.feeds, "opencl")
+    kernels = re.findall(rb"__kernel void[^\n]*", acl.compile(model, "opencl").library)
+    assert max(kernel.count(b"__global") for kernel in kernels) <= 128

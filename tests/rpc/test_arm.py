@@ -6,8 +6,11 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
+from onnx import numpy_helper
 from oracle import Net, assert_close, oracle
+from quantizing import quantized
 from rpc.servers import Server
 
 import tvm_acl_fusion as acl
@@ -32,12 +35,48 @@ def mobile_network():
     return net.model(y, net.Softmax(logits), net.Sin(logits)), net.feeds
 
 
-def test_a_board_runs_and_tunes_through_serve(tmp_path, monkeypatch):
+def emulated_board():
     if not (BOARD / "python").exists():
         subprocess.run([ROOT / "scripts/emulate_board"], check=True)
     assert not [*BOARD.glob("site/**/libtvm_compiler*"), *BOARD.glob("site/onnx*")]
+    return Server(command=[BOARD / "python", "-m", "tvm_acl_fusion"])
+
+
+def test_a_board_runs_integers_and_halves():
+    net = Net()
+    x, wide = net.input(1, 3, 9, 7), net.input(1, 20, 5, 6)
+    layers = [net.conv(x, 3, 9), net.conv(wide, 20, 13), net.conv(wide, 20, 20, group=20)]
+    layers.append(net.MatMul(net.input(3, 10), net.random(10, 7)))
+    floats = net.model(*layers)
+    integers = quantized(floats, "qdq")
+    scales = {tensor.name: numpy_helper.to_array(tensor) for tensor in integers.graph.initializer}
+    steps = {node.output[0]: scales[node.input[1]] for node in integers.graph.node if node.output[0] in layers}
+    with emulated_board() as board, closing(Site.parse(board.address, None, None).connect()) as link:
+        for cpu, dot in [("cortex-a76", "s8s8"), ("cortex-a53", "s16")]:
+            compiled = acl.compile(integers, cpu)
+            assert [group["config"].get("dot") for group in compiled.plan["groups"]].count(dot) == 3
+            results = RemoteModel(link, compiled, None, None).run(net.feeds)
+            for name, expected in zip(layers, oracle(integers, net.feeds), strict=True):
+                assert np.abs(np.rint((results[name] - expected) / steps[name])).max() <= 1
+        model, feeds = mobile_network()
+        results = RemoteModel(link, acl.compile(model, "cortex-a76", precision="fp16"), None, None).run(feeds)
+        assert_close(next(iter(results.values())), oracle(model, feeds)[0], 1e-2)
+
+
+def test_a_newer_board_runs_bf16(monkeypatch):
+    monkeypatch.setenv("QEMU_CPU", "max")
     model, feeds = mobile_network()
-    with Server(command=[BOARD / "python", "-m", "tvm_acl_fusion"]) as board:
+    cpu = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a76", "mattr": ["+bf16"]}
+    compiled = acl.compile(model, cpu, precision="bf16")
+    assert "bf16" in [group["config"].get("dot") for group in compiled.plan["groups"]]
+    with emulated_board() as board, closing(Site.parse(board.address, None, None).connect()) as link:
+        results = RemoteModel(link, compiled, None, None).run(feeds)
+    assert_close(next(iter(results.values())), oracle(model, feeds)[0], 5e-2)
+
+
+def test_a_board_runs_and_tunes_through_serve(tmp_path, monkeypatch):
+    model, feeds = mobile_network()
+    with emulated_board() as board:
         with closing(Site.parse(board.address, None, None).connect()) as link:
             hardware = link.hardware(False, None)
             assert hardware.architecture == "aarch64"
@@ -65,11 +104,15 @@ def test_the_target_and_its_host_are_read_from_the_device():
     assert (mali.name, mali.device, mali.kernels.cores) == ("mali-g610", "Mali-G610 r0p0", 4)
     assert (mali.processor.name, mali.processor.architecture) == ("cortex-a76", "aarch64")
     cpu = resolve("cpu", hardware=board)
-    assert (cpu.name, cpu.kernels, cpu.processor.features) == ("cortex-a76", targets.NEON, ("dotprod", "neon"))
+    assert (cpu.name, cpu.kernels, cpu.processor.features) == (
+        "cortex-a76",
+        replace(targets.NEON, dots=("s8s8",)),
+        ("dotprod", "neon"),
+    )
     assert resolve("cpu", hardware=replace(board, cpu="a-core-of-next-year")).name == "aarch64"
     assert resolve("cortex-a55", hardware=board).name == "cortex-a55"
     server = Hardware("x86_64", "x86-64-v3", resolve("haswell").processor.features, 4, "elsewhere", None)
-    assert resolve("cpu", hardware=server).kernels == targets.AVX2
+    assert resolve("cpu", hardware=server).kernels == replace(targets.AVX2, dots=("s16",))
 
 
 def test_mali_kernels_get_an_arm_host():

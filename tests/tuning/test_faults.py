@@ -52,9 +52,9 @@ def test_bad_candidates_are_logged_and_dropped(server, target, tmp_path, monkeyp
     monkeypatch.setattr(building, "build", faults.build_faulty)
     hanging, program_of = [], trials.program_of
 
-    def note_hanging(workload, library):
+    def note_hanging(workload, library, tolerance):
         hanging.extend([library] * (workload.groups[0].config.m0 == faults.HANGS))
-        return program_of(workload, library)
+        return program_of(workload, library, tolerance)
 
     monkeypatch.setattr(trials, "program_of", note_hanging)
     quick_limit(monkeypatch, 2, lambda race: any(program.library in hanging for program in race["programs"]))

@@ -43,22 +43,19 @@ from schedules.vocabulary import (
 from tvm_acl_fusion.errors import TargetError
 
 _HALVES = {"fp16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
+_MOVES = (*RESHAPES, "permute_dims", "strided_slice")  # left to TVM, they pass on any type
 _WITH_WEIGHTS = Conv2d | ConvTranspose2d | MatMul
 
 
 class _Storage:
     def __init__(self, partition: Partition) -> None:
         self.partition, self.tensors, self.sources = partition, partition.tensors, partition.sources
-        self.fixed: set[Expr] = set()  # what TVM's own kernels read
-        self.reshapes: defaultdict[Expr, list[Leftover]] = defaultdict(list)  # they pass on any type
+        self.fixed: set[Expr] = set()  # what TVM's own kernels compute on
+        self.moves: defaultdict[Expr, list[Leftover]] = defaultdict(list)
         for step in reversed(partition.steps):
             if isinstance(step, Leftover):
-                if (
-                    op_name(call := step.binding.value) in RESHAPES
-                    and self._is_free(step.binding.var)
-                    and shape_of(call)
-                ):
-                    self.reshapes[call.args[0]].append(step)
+                if op_name(call := step.binding.value) in _MOVES and self._is_free(step.binding.var) and shape_of(call):
+                    self.moves[call.args[0]].append(step)
                 else:
                     self.fixed.update(reads(step.binding))
         self.names: defaultdict[Expr, list[str]] = defaultdict(list)  # a tensor and its views
@@ -83,21 +80,21 @@ class _Storage:
         return self._is_free(self.sources[name])
 
     def readers_of(self, source: Expr) -> list[tuple[Group, Node]]:
-        further = [self.readers_of(step.binding.var) for step in self.reshapes[source]]
+        further = [self.readers_of(step.binding.var) for step in self.moves[source]]
         return [*self.readers[source], *itertools.chain(*further)]
 
     def move(self, old: Expr, new: Expr, dtype: str, quantization: Quantization | None = None) -> None:
-        """From now on a tensor, its views and its reshapes are read from `new`."""
+        """From now on a tensor, its views and its rearrangements are read from `new`."""
         for view in self.names.pop(old, []):
             self.sources[view] = new
             self.tensors[view] = replace(self.tensors[view], dtype=dtype, quantization=quantization)
             self.names[new].append(view)
         self.readers[new] += self.readers.pop(old, [])
-        for step in self.reshapes.pop(old, []):
+        for step in self.moves.pop(old, []):
             before, writer = step.binding, Writer()
             after = writer.emit(with_args(before.value, [new, *before.value.args[1:]]))
             step.binding = relax.VarBinding(after, writer.values[after])
-            self.reshapes[new].append(step)
+            self.moves[new].append(step)
             self.move(before.var, after, dtype, quantization)
 
     def variable(self, name: str, dtype: str) -> relax.Var:
@@ -166,38 +163,41 @@ def _store_levels(storage: _Storage, group: Group, target: Target) -> None:
         group.nodes = [x for x in group.nodes if x.output not in moved or x.output in read or x.output == levels]
 
 
-def _narrowed(weights: np.ndarray, half: np.dtype) -> np.ndarray | None:
-    """None if the largest overflows, or is so small that it loses digits."""
-    limits, largest = ml_dtypes.finfo(half), max(float(weights.max()), -float(weights.min()))
-    return (
-        weights.astype(half) if largest == 0 or float(limits.smallest_normal) <= largest <= float(limits.max) else None
-    )
+def _largest(storage: _Storage, name: str) -> float:
+    """The largest magnitude in a float32 constant, and 0 for any other tensor."""
+    source = storage.sources[name]
+    if not is_constant(source) or storage.tensors[name].dtype != "float32":
+        return 0
+    return max(float(data_of(source).max()), -float(data_of(source).min()))
+
+
+def _needs_float32(storage: _Storage, group: Group, half: np.dtype) -> bool:
+    """A long sum or a large constant would overflow, and tiny weights would lose their digits."""
+    root, limits = group.nodes[0], ml_dtypes.finfo(half)
+    if isinstance(root.op, Reduce) and root.op.kind == "sum":
+        return True
+    if isinstance(root.op, _WITH_WEIGHTS) and 0 < _largest(storage, root.tensors[1]) < float(limits.smallest_normal):
+        return True
+    return not all(_largest(storage, name) <= float(limits.max) for node in group.nodes for name in node.tensors)
 
 
 def _store_halves(storage: _Storage, half: np.dtype) -> None:
-    wide = set()  # groups that read and write float32
-    for group in storage.groups:
+    """What a group that needs float32 reads or writes stays so. So does what goes only into means: often a square."""
+    wide = {group for group in storage.groups if _needs_float32(storage, group, half)}
+    for group in (group for group in storage.groups if group not in wide):
         root = group.nodes[0]
-        if isinstance(root.op, Reduce) and root.op.kind == "sum":
-            wide.add(group)
-        elif isinstance(root.op, _WITH_WEIGHTS) and is_constant(storage.sources[name := root.tensors[1]]):
-            if storage.tensors[name].dtype != "float32":
+        has_many_weights = isinstance(root.op, _WITH_WEIGHTS) and not isinstance(root.op, DepthwiseConv2d)
+        for name in [*root.tensors[1:2] * has_many_weights, *group.outputs]:
+            source = storage.sources[name]
+            readers = storage.readers_of(source)
+            only_reduced = all(isinstance(node.op, Reduce) for _, node in readers)
+            if storage.tensors[name].dtype != "float32" or any(reader in wide for reader, _ in readers):
                 continue
-            if (weights := _narrowed(data_of(storage.sources[name]), half)) is None:
-                wide.add(group)
-            elif not isinstance(root.op, DepthwiseConv2d):  # whose few weights cost nothing
-                storage.move(
-                    storage.sources[name], constant(weights.view(TensorInfo((), half.name).buffer_dtype)), half.name
-                )
-    for group in storage.groups:
-        for name in group.outputs if group not in wide else ():
-            readers = storage.readers_of(storage.sources[name])
-            # What only goes into a mean is often a square.
-            gains = not any(reader in wide for reader, _ in readers) and not all(
-                isinstance(node.op, Reduce) for _, node in readers
-            )
-            if gains and storage.tensors[name].dtype == "float32" and storage.is_free(name):
-                storage.move(storage.sources[name], storage.variable(name, half.name), half.name)
+            if is_constant(source):
+                weights = data_of(source).astype(half).view(TensorInfo((), half.name).buffer_dtype)
+                storage.move(source, constant(weights), half.name)
+            elif name in group.outputs and storage.is_free(name) and not only_reduced:
+                storage.move(source, storage.variable(name, half.name), half.name)
 
 
 def choose_storage(partition: Partition, target: Target, precision: str) -> None:

@@ -62,8 +62,10 @@ def constants_of(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
 
 
 def own_precision(model: onnx.ModelProto) -> str:
-    """fp16 if most float weights are stored so. Converters leave some in float32, and a vector is no weight."""
-    weights = [tensor for tensor in constants_of(model).values() if len(tensor.dims) > 1]
+    """fp16 if most weights of convs and matmuls are stored so. Converters leave some in float32."""
+    products = [node for node in model.graph.node if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")]
+    names = {name for node in products for name in node.input[:2]}
+    weights = [tensor for name, tensor in constants_of(model).items() if name in names]
     halves, singles = (
         sum(math.prod(tensor.dims) for tensor in weights if tensor.data_type == kind)
         for kind in (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-PROTOCOL = 1
+PROTOCOL = 2
 _LENGTH = struct.Struct("<Q")
 
 

@@ -11,7 +11,7 @@ from tvm import relax, tirx
 from tvm_acl_fusion.frontend import dtypes
 from tvm_acl_fusion.frontend.limits import require
 from tvm_acl_fusion.frontend.node import Converter, Node
-from tvm_acl_fusion.frontend.primitives import broadcast, broadcasts_to, item, reshape
+from tvm_acl_fusion.frontend.primitives import broadcasts_to, reshape
 from tvm_acl_fusion.frontend.tensor import (
     Operand,
     Tensor,
@@ -214,8 +214,6 @@ def _round_to_half(x: Tensor, dtype: str) -> Tensor:
 
     if dtype == "bfloat16":  # Fused kernels have no cast to it.
         return compute("round_bfloat16", to_bfloat16, [x], x.shape, dtype, fold)
-    if x.size == 1:  # It may be held as a scalar, which is never fused, and TVM's own cast needs `cl_khr_fp16`.
-        return reshape(item(_round_to_half(broadcast(reshape(x, ()), [2]), dtype), 0), x.shape)
     narrow = derive(lambda value: relax.op.astype(value, dtype), [x], x.shape, dtype, fold=fold)
     return derive(lambda value: relax.op.astype(value, "float32"), [narrow], x.shape, fold=lambda array: array)
 
