@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from oracle import Net, assert_close, oracle, residual_block
 from quantizing import halved, quantized
+from random_graphs import conv_graphs
 
 import tvm_acl_fusion as acl
 from tvm_acl_fusion.compiler.model import fuse_model
@@ -145,3 +148,18 @@ def test_a_quantised_model_may_differ_by_the_spread_of_its_roundings_and_no_more
     limit, expected = limit_of(model, net.feeds)
     assert 2 / 255 < limit < 0.1
     assert error_of(run(model, net.feeds)[0], expected) <= limit < error_of(expected * np.float32(0.85), expected)
+
+
+@settings(max_examples=10)
+@given(conv_graphs, st.sampled_from(["fp16", "stored in fp16", "qdq", "qoperator"]), st.sampled_from(["uint8", "int8"]))
+def test_random_conv_graphs_in_narrow_types(target, graph, form, activations):
+    model, feeds = graph
+    if form != "fp16":
+        model = halved(model) if "fp16" in form else quantized(model, form, activations)
+    precision = "fp16" if "fp16" in form else "fp32"
+    expected = Oracle(model).run([output.name for output in model.graph.output], feeds)
+    results = acl.InferenceSession(model, target, precision=precision).run(None, feeds)
+    for result, right, limit in zip(
+        results, expected.values(), limits(model, precision, feeds, expected).values(), strict=True
+    ):
+        assert error_of(result, right) <= limit

@@ -74,6 +74,8 @@ def _estimates(contraction: Contraction, method: str, target: CpuTarget) -> list
 def _tiles(problem: Problem, method: str, target: CpuTarget, patch: int = 0) -> list[tuple[float, CpuConfig]]:
     """The same, with the best dot product for the problem's types."""
     dot = dots_for(problem, method, target)[0]
+    if dot == "s16":  # its products wait in a register to be added
+        target = replace(target, registers=target.registers - 1)
     estimates = _estimates(multiplied(problem, method, patch, dot), method, target)
     return [(cycles, replace(tiles, dot=dot)) for cycles, tiles in estimates]
 

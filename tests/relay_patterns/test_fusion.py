@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
-from oracle import Net, groups, moved
+from oracle import Net, check, groups, moved
+from random_graphs import conv_graphs
 
 ENDS = ["permute_dims", "permute_dims"]  # into channels-last, and out again
 PADS = np.array([0, 0, 1, 2, 0, 0, 2, 1])
@@ -126,33 +126,7 @@ def test_gemm(net, target):
     assert len(plan["groups"]) == 1 and moved(plan) == []
 
 
-actions = st.tuples(
-    st.sampled_from(["conv", "depthwise", "pool", "binary", "unary", "norm", "scale", "concat"]),
-    *[st.integers(0, 99)] * 3,
-)
-
-
 @settings(max_examples=15)
-@given(st.lists(actions, min_size=4, max_size=12), st.integers(1, 20), st.integers(1, 9), st.integers(0, 99))
-def test_random_conv_graphs(target, actions, channels, size, extra_output):
-    """Every tensor has one shape, so that any may meet any other."""
-    net = Net(seed=extra_output)
-    values = [net.input(1 + size % 2, channels, size, size + 2)]
-    for action, i, j, k in actions:
-        a, b = values[-1 - i % min(len(values), 2)], values[j % len(values)]
-        if action in ("conv", "depthwise"):
-            made = net.conv(a, channels, channels, 1 + k % 3 * 2, bool(j % 2), channels if action == "depthwise" else 1)
-        elif action == "pool":
-            made = (net.MaxPool if k % 2 else net.AveragePool)(a, kernel_shape=[3, 3], pads=[1] * 4)
-        elif action == "binary":
-            made = getattr(net, ["Add", "Sub", "Mul", "Max"][k % 4])(b, a)
-        elif action == "unary":
-            made = getattr(net, ["Relu", "Sigmoid", "Tanh", "HardSwish"][k % 4])(a)
-        elif action == "norm":
-            made = net.batch_norm(a, channels)
-        elif action == "scale":
-            made = net.Mul(a, net.Sigmoid(net.GlobalAveragePool(b)))
-        else:
-            made = net.Slice(net.Concat(a, b, axis=1), [k % channels], [k % channels + channels], [1])
-        values.append(made)
-    net.check(*dict.fromkeys([values[-1], values[1 + extra_output % len(actions)]]), target=target)
+@given(conv_graphs)
+def test_random_conv_graphs(target, graph):
+    check(*graph, target)

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import reference
 from kernels import Bench, check_concat, check_global_pool, check_layer_norm, check_pool, check_softmax
 from oracle import Net
 
@@ -66,3 +67,14 @@ def test_resize(target, mode, coordinates):
     settings = {"mode": mode, "coordinate_transformation_mode": coordinates, "nearest_mode": "floor"}
     resized = net.Resize(net.input(1, 5, 4, 6), "", "", np.array([1, 5, 8, 3]), **settings)
     assert net.check(net.Relu(resized), target=target)["groups"][0]["ops"] == ["resize", "relu"]
+
+
+def test_depthwise_and_resize_through_the_operator_graph():
+    bench = Bench()
+    (src, x), (weights, w) = bench.tensor(1, 4, 5, 3), bench.tensor(6, 2, 2, 1, constant=True)
+    bench.graph.add_op_depthwise_conv2d(src, weights)
+    bench.check("cpu", reference.conv2d(x, w, groups=3))
+    bench = Bench()
+    src, x = bench.tensor(1, 4, 5, 3)
+    bench.graph.add_op_resize(src, (8, 10))
+    bench.check("cpu", x.repeat(2, 1).repeat(2, 2))

@@ -86,7 +86,28 @@ def test_the_far_end_of_the_search_space_is_legal_and_right(target):
 )
 @pytest.mark.parametrize(("method", "kernel"), [("gemm", 1), ("direct", 3), ("indirect", 3)])
 def test_inner_loops_are_fmas_with_no_spills(cpu, fma, stack, method, kernel):
-    built = workload(cpu, method, kernel=kernel)
+    assert_no_spills(workload(cpu, method, kernel=kernel), fma, stack)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "instruction", "stack"),
+    [
+        ("cascadelake", "vpdpbusd", "%rsp"),
+        ("alderlake", "vpdpbusd", "%rsp"),
+        ("skylake-avx512", "vpmaddwd", "%rsp"),
+        ("haswell", "vpmaddwd", "%rsp"),
+        ("cortex-a76", "sdot", r"\[sp"),
+    ],
+)
+@pytest.mark.parametrize("depth", [3, 256])
+def test_inner_loops_are_integer_dot_products_with_no_spills(cpu, instruction, stack, depth):
+    graph = acl.OperatorGraph()
+    image, weights = graph.add_tensor((1, 30, 30, depth), "uint8", scale=1), (96, 7, 7, depth)
+    graph.add_op_conv2d(image, graph.add_tensor(weights, "int8", scale=1, constant=True), stride=2)
+    assert_no_spills(graph.build(cpu), instruction, stack)
+
+
+def assert_no_spills(built, fma, stack):
     functions = codegen.generate_all([built.units[-1].kernel], built.machine)
     assembly = codegen.build_functions(functions, built.machine).inspect_source("asm")
     blocks = re.split(r"^(?=\.LBB)", assembly, flags=re.MULTILINE)

@@ -37,9 +37,6 @@ class Node:
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)
 
-    def wants(self, output: int) -> bool:
-        return output < len(self.wanted) and self.wanted[output]
-
     def optional(self, index: int) -> Tensor | None:
         return self.inputs[index] if index < len(self.inputs) else None
 
