@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from tvm import tirx
 
 from schedules.definitions.contraction import Axis, Contraction, broadcast_strides
 from schedules.indexing import Expr, offset_of
-from schedules.kernel import Config
+from schedules.kernel import Config, Kernel
 from schedules.math import Math
 from schedules.storage import widen
 from schedules.tir import Argument, Multiplier, let
@@ -59,6 +60,10 @@ class Backend(ABC):
 
     @abstractmethod
     def store(self, tensor: Argument, offset: Expr, value: Expr) -> None: ...
+
+    def definitions(self, kernel: Kernel) -> AbstractContextManager[None]:
+        """Goes around the kernel's loop nest, and defines what that may call."""
+        return nullcontext()
 
     @abstractmethod
     def multiplier(self, dot: str) -> Multiplier:

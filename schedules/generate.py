@@ -105,6 +105,6 @@ def generate(kernel: Kernel, target: Target) -> tirx.PrimFunc:
         schedule = backend.schedule_rows if key in (Softmax, LayerNorm) else backend.schedule
         made = [schedule(computes.define(kernel, _TE_COMPUTES[key], backend.math))]
     else:
-        with function(kernel.arguments, made := []) as arguments:
+        with function(kernel.arguments, made := []) as arguments, backend.definitions(kernel):
             _TIR_NESTS[key](kernel, backend, arguments)
     return made[0].with_attr("global_symbol", kernel.name)

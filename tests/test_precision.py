@@ -57,6 +57,22 @@ def test_bf16_runs_where_the_cpu_has_its_dot_product():
     assert_close(result, oracle(model, feeds)[0], 5e-2)
 
 
+@pytest.mark.skipif(not {"avx512bf16", "bf16"} & host.features(), reason="this CPU has no bf16 dot product")
+@pytest.mark.parametrize(("width", "depth", "outputs"), [(5, 3, 15), (6, 4, 64), (7, 5, 65)])
+@pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (3, 2)])
+def test_bf16_sums_are_float32_around_each_tile(width, depth, outputs, kernel, stride):
+    """Values that bf16 holds exactly leave only the error of the sums."""
+    net = Net()
+    x, weights = (
+        (net.random(*shape).view(np.int32) & -0x10000).view(np.float32)
+        for shape in [(1, depth, 3, width * stride), (outputs, depth, kernel, kernel)]
+    )
+    y = net.Conv(net.input(value=x), weights, net.random(outputs), strides=[stride] * 2, pads=[kernel // 2] * 4)
+    compiled = acl.compile(model := net.model(y), precision="bf16")
+    assert compiled.plan["groups"][0]["config"]["dot"] == "bf16"
+    assert_close(acl.InferenceSession(compiled).run(None, net.feeds)[0], oracle(model, net.feeds)[0], 1e-6)
+
+
 @pytest.mark.parametrize("name", ["haswell", "mali-g710"])
 def test_bf16_is_refused_elsewhere(name):
     with pytest.raises(acl.TargetError, match="bf16 dot product"):

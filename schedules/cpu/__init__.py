@@ -1,6 +1,7 @@
 """The CPU back end: explicit vectors, and one parallel loop a kernel."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from math import gcd
 
@@ -14,7 +15,7 @@ from schedules.definitions.contraction import Axis, Contraction
 from schedules.dots import DOTS
 from schedules.epilogue import evaluate
 from schedules.indexing import Expr, filled, lanes_of, unravel
-from schedules.kernel import Config, CpuConfig
+from schedules.kernel import Config, CpuConfig, Kernel
 from schedules.math import PolynomialMath
 from schedules.storage import narrow
 from schedules.targets import CpuTarget
@@ -37,7 +38,12 @@ class Cpu(Backend):
     def store(self, tensor: Argument, offset: Expr, value: Expr) -> None:
         lanes = lanes_of(value)
         index = offset if lanes == 1 else tirx.Ramp(tirx.convert(offset), 1, lanes)
-        tensor[index] = narrow(value, tensor.info, self.math(let))
+        has_an_instruction = tensor.info.dtype == "bfloat16" and lanes == self.target.lanes
+        tensor[index] = dots.to_bfloat(value) if has_an_instruction else narrow(value, tensor.info, self.math(let))
+
+    def definitions(self, kernel: Kernel) -> AbstractContextManager[None]:
+        has_bfloats = any(tensor.dtype == "bfloat16" for tensor in kernel.arguments)
+        return dots.bfloat_definitions(self.target) if has_bfloats and "bf16" in self.target.dots else nullcontext()
 
     def multiplier(self, dot: str) -> Multiplier:
         return Multiplier(DOTS[dot].sums, partial(dots.multiply_add, dot, self.target)) if dot else IN_FLOAT32
@@ -65,8 +71,7 @@ class Cpu(Backend):
 
     def contract(self, contraction: Contraction, config: Config, factors: Factors, sink: Sink) -> None:
         assert isinstance(config, CpuConfig)
-        with dots.definitions(config.dot, self.target):
-            Nest(contraction, config, min(self.target.lanes, config.n0), factors, sink, self.parallel).emit()
+        Nest(contraction, config, min(self.target.lanes, config.n0), factors, sink, self.parallel).emit()
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return default.schedule(function, self.target)

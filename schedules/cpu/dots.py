@@ -1,6 +1,6 @@
 """The CPU's instructions for the dot products of `schedules.dots`."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 from tvm import tirx
 
@@ -12,23 +12,31 @@ _PMADDWD = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.
 _BFLOAT_DOT = {4: "llvm.aarch64.neon.bfdot.v4f32.v8bf16", 16: "llvm.x86.avx512bf16.dpbf16ps.512"}
 
 
-def definitions(dot: str, target: CpuTarget) -> AbstractContextManager[None]:
-    """TVM cannot give LLVM a vector of bfloat16, so that instruction is wrapped in a function on words."""
-    if dot != "bf16":
-        return nullcontext()
-    sums, words, pairs = f"<{target.lanes} x float>", f"<{target.lanes} x i32>", f"<{2 * target.lanes} x bfloat>"
+def bfloat_definitions(target: CpuTarget) -> AbstractContextManager[None]:
+    """TVM cannot give LLVM a vector of bfloat16, so those instructions are wrapped in functions on integers."""
+    floats, words, bits, halves = (f"<{target.lanes} x {kind}>" for kind in ("float", "i32", "i16", "bfloat"))
+    pairs = f"<{2 * target.lanes} x bfloat>"
     return pragma(
         "import_llvm",
         f"""
-declare {sums} @{_BFLOAT_DOT[target.lanes]}({sums}, {pairs}, {pairs})
-define {sums} @dot_bf16({sums} %sums, {words} %a, {words} %b) {{
+declare {floats} @{_BFLOAT_DOT[target.lanes]}({floats}, {pairs}, {pairs})
+define {floats} @dot_bf16({floats} %sums, {words} %a, {words} %b) {{
   %left = bitcast {words} %a to {pairs}
   %right = bitcast {words} %b to {pairs}
-  %total = call {sums} @{_BFLOAT_DOT[target.lanes]}({sums} %sums, {pairs} %left, {pairs} %right)
-  ret {sums} %total
+  %total = call {floats} @{_BFLOAT_DOT[target.lanes]}({floats} %sums, {pairs} %left, {pairs} %right)
+  ret {floats} %total
+}}
+define {bits} @to_bf16({floats} %values) {{
+  %narrow = fptrunc {floats} %values to {halves}
+  %stored = bitcast {halves} %narrow to {bits}
+  ret {bits} %stored
 }}
 """,
     )
+
+
+def to_bfloat(values: Expr) -> Expr:
+    return tirx.call_pure_extern(vector_type(lanes_of(values), "uint16"), "to_bf16", values)
 
 
 def multiply_add(dot: str, target: CpuTarget, sums: Expr, values: Expr, weights: Expr) -> Expr:
