@@ -6,8 +6,8 @@ No device needs `cl_khr_fp16`, because halves are only ever loaded and stored. O
 import tvm_ffi
 from tvm import ir, tirx
 
-from schedules.gpu.opencl import C_TYPES, VECTOR_TYPES
-from schedules.indexing import Expr
+from schedules.gpu.opencl import C_TYPES, VECTOR_TYPES, lane, pack
+from schedules.indexing import Expr, lanes_of
 
 _DEFINITIONS = {
     "round_to_half": """
@@ -87,10 +87,12 @@ _DEFINITIONS |= {name: text for dtype in VECTOR_TYPES for n in (2, 4) for name, 
 
 
 def _is_half(value: Expr) -> bool:
-    return str(value.ty.dtype) == "float16"
+    return str(value.ty.dtype).startswith("float16")
 
 
 def _as_float(half: Expr) -> Expr:
+    if lanes_of(half) > 1:  # only gathered weights: our kernels move other vectors by the functions above
+        return pack([_as_float(half.buffer[lane(half.indices[0], i)]) for i in range(lanes_of(half))])
     if isinstance(half, tirx.Cast):
         return tirx.call_pure_extern("float32", "round_to_half", half.value.astype("float32"))
     if isinstance(half, ir.TensorLoad):

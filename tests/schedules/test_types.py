@@ -21,6 +21,10 @@ def test_half_convs(where, method):
     check_half_conv(where, method, (2, 5, 7, 12), 20, padding=SAME)
 
 
+def test_winograd_gathers_many_half_weights_in_vectors():
+    check_half_conv("mali-g710", "winograd", (1, 5, 5, 64), 64, padding=SAME)
+
+
 @pytest.mark.parametrize("gpu", ["mali-g52", "mali-midgard", "mali-g720", "adreno", "nvidia"])
 def test_each_gpu_has_tiles_for_halves(gpu):
     half = check_half_conv(gpu, None, (1, 9, 8, 16), 24, (1, 1)).groups[0].config
