@@ -92,7 +92,7 @@ def _is_half(value: Expr) -> bool:
 
 def _as_float(half: Expr) -> Expr:
     if lanes_of(half) > 1:  # only gathered weights: our kernels move other vectors by the functions above
-        return pack([_as_float(half.buffer[lane(half.indices[0], i)]) for i in range(lanes_of(half))])
+        return pack([_as_float(half.source[lane(half.indices[0], i)]) for i in range(lanes_of(half))])
     if isinstance(half, tirx.Cast):
         return tirx.call_pure_extern("float32", "round_to_half", half.value.astype("float32"))
     if isinstance(half, ir.TensorLoad):

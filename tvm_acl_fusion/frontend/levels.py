@@ -91,6 +91,9 @@ def quantized(x: Tensor, scale: float, zero: int, dtype: str) -> Tensor:
         return to_codes(note.whole, zero, dtype)
     if note := _sums(x):
         return to_codes(_affine(note.whole, note.scale / scale, note.offset / scale), zero, dtype)
+    if x.terms:  # a residual add, which so needs no division
+        first, second = (dequantized(term.whole, float(term.scale) / scale) for term in x.terms)
+        return to_codes(first + second, zero, dtype)
     return to_codes(x / scale, zero, dtype)
 
 
@@ -127,7 +130,10 @@ def add(a: Tensor, b: Tensor) -> Tensor:
     for x, other in ((a, b), (b, a)):
         if (note := _sums(x)) and other.array is not None and broadcasts_to(other, x.shape):
             return _affine(note.whole, note.scale, note.offset + other.array.astype("float64"))
-    return a + b
+    total = a + b
+    if (first := _activation(a)) and (second := _activation(b)):
+        total.terms = first, second
+    return total
 
 
 def times(x: Tensor, factor: float) -> Tensor:

@@ -47,8 +47,9 @@ class Tensor:
     make: Callable[..., Any] | None = None  # from the inputs' Relax values to a call
     kernel: str | None = None  # if set, `make` works on TE tensors, and this names its function
     origin: str | None = None  # the name of the ONNX node
-    affine: Affine | None = None  # `frontend.levels` writes and reads these two
+    affine: Affine | None = None  # `frontend.levels` writes and reads these three
     levels: Levels | None = None
+    terms: tuple[Affine, Affine] | None = None  # whose sum it is
 
     @property
     def rank(self) -> int:
