@@ -53,9 +53,10 @@ class Math:
         """Ties go to the even side."""
         return tirx.call_pure_extern(x.ty, "rint", x)
 
-    def nearest_integer(self, x: Expr) -> Expr:
-        """In int32, for magnitudes up to 2²²."""
-        return convert(self.round(x), "int32")
+    def nearest_integer(self, x: Expr, low: int, high: int) -> Expr:
+        """In int32, and saturated to these bounds."""
+        lanes = lanes_of(x)
+        return convert(self.round(tirx.min(tirx.max(x, filled(low, lanes)), filled(high, lanes))), "int32")
 
     def to_bits(self, x: Expr) -> Expr:
         return tirx.reinterpret(typed_like(x, "int32"), x)
@@ -155,8 +156,10 @@ class PolynomialMath(Math):
     def round(self, x: Expr) -> Expr:
         return tirx.round(x)
 
-    def nearest_integer(self, x: Expr) -> Expr:
-        return self.to_bits(x + _ROUNDER) - Literal.of(_ROUNDER).bits
+    def nearest_integer(self, x: Expr, low: int, high: int) -> Expr:
+        """The sum's bits are in order even far from the bounds, and integers can be compared on more ports."""
+        origin, bits = Literal.of(_ROUNDER).bits, self.to_bits(x + _ROUNDER)
+        return tirx.min(tirx.max(bits, origin + low), origin + high) - origin
 
     def _split_exp(self, x: Expr, low: float, high: float) -> tuple[Expr, Expr]:
         """n and q such that exp(x) = 2ⁿ (1 + q), for x clamped to the bounds."""

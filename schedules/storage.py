@@ -30,12 +30,12 @@ def widen(stored: Expr, info: TensorInfo, math: Math) -> Expr:
 
 
 def narrow(value: Expr, info: TensorInfo, math: Math) -> Expr:
-    """Rounds to the nearest. A value for a quantised tensor must be within its range."""
+    """Rounds to the nearest. A quantised value saturates."""
     lanes = lanes_of(value)
     if info.quantization:
         if info.quantization.scale != 1:
             value = value / filled(math.literal(Literal.of(info.quantization.scale)), lanes)
-        return convert(math.nearest_integer(value) + info.quantization.zero, info.dtype)
+        return convert(math.nearest_integer(value, *info.level_range) + info.quantization.zero, info.dtype)
     if info.dtype == "bfloat16":
         # Ties go away from zero, which saves three operations. The carry would turn some NaNs into numbers.
         bits = math.to_bits(value)

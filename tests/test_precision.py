@@ -131,6 +131,14 @@ def test_levels_are_stored_as_the_cpu_multiplies_them(cpu, codes, activations):
     assert stored_types(model, target=cpu) == [f"float32 {codes}", f"{codes} {codes}", f"{codes} float32"]
 
 
+def test_quantised_tensors_saturate_on_any_input(target):
+    net = Net()
+    model = quantized(net.model(net.conv(net.input(1, 4, 4, 16), 4, 4, kernel=1)), "qdq")
+    far = np.float32([1e3, 1e5, 4e6, 2e7, 1e10, 3e38, np.inf, 0])
+    results = [run(model, {"x": np.resize([x, -x], (1, 4, 4, 16))}, target)[0] for x in (far, np.minimum(far, 100))]
+    np.testing.assert_array_equal(*results)
+
+
 def test_a_float_model_that_clamps_and_rounds_keeps_nan():
     net = Net()
     x = net.input(value=np.full((1, 4, 3, 3), np.nan, np.float32))

@@ -58,6 +58,12 @@ class TensorInfo:
         return "uint16" if self.dtype == "bfloat16" else self.dtype
 
     @property
+    def level_range(self) -> tuple[int, int]:
+        """Of a quantised tensor: what its type can hold, less the zero point."""
+        assert self.quantization
+        return np.iinfo(self.dtype).min - self.quantization.zero, np.iinfo(self.dtype).max - self.quantization.zero
+
+    @property
     def type_name(self) -> str:
         return f"quantised {self.dtype}" if self.quantization else self.dtype
 

@@ -42,6 +42,16 @@ def choose(
     return Group(tuple(nodes), tuple(outputs), method, default_config(problem, method, target))
 
 
+def _value_to_store(name: str, nodes: Sequence[Node], info: TensorInfo) -> str:
+    """Storing a quantised tensor rounds and saturates, so the steps that do just that can be left out."""
+    if info.quantization:
+        makers = {node.output: node for node in nodes}
+        name = makers[name].tensors[0]
+        if makers[name].inputs[1:] == tuple(map(Literal.of, info.level_range)):
+            name = makers[name].tensors[0]
+    return name
+
+
 def _epilogue_of(group: Group, tensors: Mapping[str, TensorInfo]) -> tuple[Epilogue, list[str]]:
     """The epilogue, and the names of its inputs."""
     root = group.nodes[0]
@@ -53,9 +63,7 @@ def _epilogue_of(group: Group, tensors: Mapping[str, TensorInfo]) -> tuple[Epilo
     for node in simple:
         assert isinstance(node.op, Elementwise)
         steps.append(Step(node.op, tuple(x if isinstance(x, Literal) else names.index(x) for x in node.inputs)))
-    # Storing a quantised tensor rounds it, so that step can be left out.
-    unrounded = {node.output: node.tensors[0] for node in simple if node.op.name == "round" and node.tensors}
-    results = [unrounded[name] if tensors[name].quantization else name for name in group.outputs]
+    results = [_value_to_store(name, simple, tensors[name]) for name in group.outputs]
     epilogue = Epilogue(
         outputs=tuple(tensors[name] for name in group.outputs),
         results=tuple(map(names.index, results)),
