@@ -1,5 +1,7 @@
 """What fuses and what must not: the numbers, and the kernels that it takes."""
 
+import functools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -130,3 +132,13 @@ def test_gemm(net, target):
 @given(conv_graphs)
 def test_random_conv_graphs(target, graph):
     check(*graph, target)
+
+
+def test_what_is_left_to_tvm_may_read_several_outputs_of_several_groups():
+    """TVM's fault shows in most compilations of so many."""
+    net, tests = Net(), []
+    for _ in range(6):
+        x = net.Neg(net.input(4, 5))
+        tests += [net.Greater(x, np.float32(-2)), net.Less(x, np.float32(2))]
+    plan = net.check(functools.reduce(net.And, tests))
+    assert groups(plan) == [["neg", "greater", "less"]] * 6

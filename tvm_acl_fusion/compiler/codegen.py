@@ -1,4 +1,4 @@
-"""TVM's part: lowers the operators that no group took, plans memory, and generates and links the code."""
+"""TVM's part: plans memory, and generates and links the code."""
 
 import platform
 import shutil
@@ -8,64 +8,15 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import tvm
-import tvm_ffi
-from tvm import ir, relax, tirx
+from tvm import relax, tirx
 from tvm.relax.backend.cpu_generic import pipeline as stock
 
-from schedules.generate import backend_for, generate
+from schedules.generate import generate
 from schedules.kernel import Kernel
 from tvm_acl_fusion.compiler.lock import one_at_a_time
 from tvm_acl_fusion.compiler.targets import Machine
 from tvm_acl_fusion.compiler.tir_passes import pipeline_name
 from tvm_acl_fusion.errors import TargetError
-
-_LONGEST_NAME = 64  # PoCL names files after kernels, and aborts where a name is too long for that
-# OpenCL promises a kernel only 128 arguments, so these limit what TVM fuses.
-_MOST_FUSED, _MOST_OPERANDS = 32, 3
-_OPAQUE = 8  # TVM's mark for a function that it does not fuse
-
-
-def _alone_if_it_has_many_operands(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    return function.with_attr("op_pattern", _OPAQUE) if len(function.params) > _MOST_OPERANDS + 1 else function
-
-
-def _with_short_names(module: tvm.IRModule) -> tvm.IRModule:
-    """TVM names a fused function after every operator in it. Public functions keep their names."""
-    names: dict[ir.GlobalVar, ir.GlobalVar] = {}
-    for old, function in module.functions_items():
-        if len(old.name_hint) > _LONGEST_NAME and "global_symbol" not in function.attrs:
-            name = f"{old.name_hint[: _LONGEST_NAME - 8]}_{len(names)}"
-            names[old] = ir.GlobalVar(name)
-            relax.expr._update_type(names[old], old.ty)  # private to TVM
-    if not names:
-        return module
-    rename = (ir.GlobalVar, lambda old: names.get(old, old))
-    functions = {names.get(old, old): tvm_ffi.structural_map(body, rename) for old, body in module.functions_items()}
-    return tvm.IRModule(functions, module.attrs, module.global_infos)
-
-
-@one_at_a_time()
-def lower_the_rest(module: tvm.IRModule, machine: Machine) -> tvm.IRModule:
-    """Turns every remaining operator into a function with a default schedule."""
-    passes = relax.transform
-    with machine.tvm_target, tvm.transform.PassContext(config={"relax.FuseOps.max_depth": _MOST_FUSED}):
-        module = tvm.transform.Sequential(
-            [
-                *stock.library_dispatch_passes(machine.tvm_target),
-                passes.LegalizeOps(),
-                passes.AnnotateTIROpPattern(),
-                tirx.transform.Apply(_alone_if_it_has_many_operands),
-                passes.FuseOps(),
-                passes.FuseTIR(),
-                passes.RewriteDataflowReshape(),
-                passes.DeadCodeElimination(),
-            ]
-        )(module)
-    module, backend = _with_short_names(module), backend_for(machine.kernels)
-    for name, function in module.functions_items():
-        if isinstance(function, tirx.PrimFunc) and not function.attrs.get("tirx.is_scheduled"):
-            module[name] = backend.schedule(function)
-    return module
 
 
 def lower_for_the_vm(module: tvm.IRModule, machine: Machine) -> tvm.IRModule:

@@ -13,6 +13,7 @@ from relay_patterns.blocks import Expr, Writer, data_of
 from tvm_acl_fusion.compiler import codegen
 from tvm_acl_fusion.compiler.fusion import FusedBlock, emit_block, fuse, map_blocks, with_parameters
 from tvm_acl_fusion.compiler.interface import lift_weights, with_fresh_outputs
+from tvm_acl_fusion.compiler.leftovers import lower_the_rest
 from tvm_acl_fusion.compiler.lock import one_at_a_time
 from tvm_acl_fusion.compiler.report import describe
 from tvm_acl_fusion.compiler.state import State
@@ -91,7 +92,7 @@ def compile_model(
     module["main"] = with_parameters(main, state.parameters).with_attr("num_input", 0)
     progress(f"Generating {len({unit.kernel.name for unit in workload.units})} kernels")
     try:
-        module = with_fresh_outputs(codegen.lower_the_rest(module, machine), machine)
+        module = with_fresh_outputs(lower_the_rest(module, machine), machine)
         module["main"] = lift_weights(module["main"], state)
         library = codegen.build_library(module, [unit.kernel for unit in workload.units], machine)
     except (RuntimeError, ValueError, TypeError) as error:

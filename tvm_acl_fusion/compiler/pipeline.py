@@ -7,6 +7,7 @@ from relay_patterns.blocks import Expr
 from schedules.kernel import Kernel
 from tvm_acl_fusion.compiler import codegen
 from tvm_acl_fusion.compiler.fusion import FusedBlock, emit_block, fuse, map_blocks
+from tvm_acl_fusion.compiler.leftovers import lower_the_rest
 from tvm_acl_fusion.compiler.targets import TargetLike, resolve
 from tvm_acl_fusion.graph.workload import Stage
 from tvm_acl_fusion.precision import check_precision
@@ -57,7 +58,7 @@ def pipeline(
         for name, function in module.functions_items():
             if isinstance(function, relax.Function):
                 module[name] = map_blocks(function, rewrite)
-        module = codegen.lower_for_the_vm(codegen.lower_the_rest(module, machine), machine)
+        module = codegen.lower_for_the_vm(lower_the_rest(module, machine), machine)
 
         # All code is built here and attached, because the caller's target may lack LLVM options that it needs.
         functions = codegen.generate_all(kernels, machine)
