@@ -19,6 +19,7 @@ from pathlib import Path
 
 import onnx
 from benchmark import print_row
+from engines import loopback_server
 
 PROGRAM = str(Path(sys.executable).with_name("tvm-acl-fusion"))
 TINY = """
@@ -91,12 +92,8 @@ def _seconds(case: Case, model: Path, target: str, server: str, cache: str) -> f
 def _serving(cache: str) -> Iterator[tuple[str, float]]:
     """The server's address, and the seconds until it listened."""
     began = time.perf_counter()
-    with subprocess.Popen([PROGRAM, "serve", "--port", "0"], env=_caches(cache), stdout=subprocess.PIPE) as server:
-        try:
-            assert server.stdout
-            yield server.stdout.readline().decode().split()[2], time.perf_counter() - began
-        finally:
-            server.terminate()
+    with loopback_server([PROGRAM], _caches(cache)) as address:
+        yield address, time.perf_counter() - began
 
 
 def main() -> None:

@@ -14,7 +14,6 @@ import logging
 import multiprocessing
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -24,6 +23,7 @@ from pathlib import Path
 from unittest import mock
 
 import onnx
+from engines import loopback_server
 from tvm import te, topi
 
 import tvm_acl_fusion as acl
@@ -45,17 +45,6 @@ from tvm_acl_fusion.tuning.records import Choice, histories
 from tvm_acl_fusion.tuning.tuner import Job, open_job
 
 PARTS = ("model", "bad", "exhaustive", "metaschedule")
-
-
-@contextmanager
-def loopback_server() -> Iterator[str]:
-    command = [sys.executable, "-m", "tvm_acl_fusion", "serve", "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stdout
-            yield server.stdout.readline().split()[2]
-        finally:
-            server.terminate()
 
 
 def tune_afresh(model: onnx.ModelProto, options: argparse.Namespace, records: Path) -> None:

@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Callable
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,20 @@ def model_and_shape(argument: str) -> tuple[Path, tuple[int, ...] | None]:
     """Reads MODEL.onnx[@1x3x224x224]."""
     path, _, sizes = argument.partition(".onnx@")
     return (Path(f"{path}.onnx"), tuple(map(int, sizes.split("x")))) if sizes else (Path(path), None)
+
+
+@contextlib.contextmanager
+def loopback_server(
+    program: Sequence[str] = (sys.executable, "-m", "tvm_acl_fusion"), environment: Mapping[str, str] | None = None
+) -> Iterator[str]:
+    """Yields the address of a `serve` once it listens."""
+    command = [*program, "serve", "--port", "0"]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout
+            yield server.stdout.readline().split()[2]
+        finally:
+            server.terminate()
 
 
 def ours(
