@@ -176,9 +176,10 @@ def _needs_float32(storage: _Storage, group: Group, half: np.dtype) -> bool:
     root, limits = group.nodes[0], ml_dtypes.finfo(half)
     if isinstance(root.op, Reduce) and root.op.kind == "sum":
         return True
-    if isinstance(root.op, _WITH_WEIGHTS) and 0 < _largest(storage, root.tensors[1]) < float(limits.smallest_normal):
+    largest = {name: _largest(storage, name) for node in group.nodes for name in node.tensors}
+    if isinstance(root.op, _WITH_WEIGHTS) and 0 < largest[root.tensors[1]] < float(limits.smallest_normal):
         return True
-    return not all(_largest(storage, name) <= float(limits.max) for node in group.nodes for name in node.tensors)
+    return not all(value <= float(limits.max) for value in largest.values())
 
 
 def _store_halves(storage: _Storage, half: np.dtype) -> None:
