@@ -1,6 +1,8 @@
 """Tuning that goes well, and the last check of the whole model."""
 
+import math
 import threading
+import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -13,12 +15,14 @@ from tuning.jobs import BUDGET, check_tuned, first_of_each_method, lines, m0_by_
 import tvm_acl_fusion as acl
 from schedules.kernel import CpuConfig
 from tvm_acl_fusion.compiler import codegen
-from tvm_acl_fusion.rpc.link import Link
+from tvm_acl_fusion.rpc.link import Link, Site
 from tvm_acl_fusion.runtime.profile import KernelTime
 from tvm_acl_fusion.tuning import building, trials
+from tvm_acl_fusion.tuning.campaign import Campaign
 from tvm_acl_fusion.tuning.layers import layer_seconds
 from tvm_acl_fusion.tuning.records import Choice
-from tvm_acl_fusion.tuning.search import propose, rematches
+from tvm_acl_fusion.tuning.search import propose, runners_up, standings
+from tvm_acl_fusion.tuning.tuner import open_job
 
 
 def test_through_a_server(target, tmp_path, monkeypatch):
@@ -79,7 +83,7 @@ def test_it_finds_the_winner_and_resumes(slow_default, tmp_path, monkeypatch):
     only_m0(monkeypatch, 2, faults.HONEST, 3, 4)
     known = len(lines(path))
     assert "m0=1 " in acl.tune(model, records=path, budget=BUDGET).layers[0].choice
-    assert [line["choices"][0]["config"]["m0"] for line in lines(path)[known:]] == [8, 4]
+    assert [line["choices"][0]["config"]["m0"] for line in lines(path)[known:]] == [4]
 
 
 @pytest.mark.parametrize(
@@ -140,12 +144,30 @@ def test_the_search_finds_what_the_order_hides():
     assert min(ratios.values()) == min(map(ratio, space))
 
 
-def test_runners_up_race_again_until_they_have_lost_often():
-    best, close, further, hopeless, failed = (Choice("gemm", CpuConfig(m0, 16)) for m0 in range(1, 6))
-    ratios = {best: 0.5, close: 0.51, further: 0.6, hopeless: 0.7, failed: None}
-    assert rematches(ratios, {}, {best}, 5) == [close, further]
-    assert rematches(ratios, {close: 4}, {best}, 1) == [further]
-    assert rematches(ratios, {close: 5, further: 3}, {best}, 5) == []
+def test_standings_compare_times_within_races_only():
+    a, b, c, hopeless = (Choice("gemm", CpuConfig(m0, 16)) for m0 in range(1, 5))
+    races = [{a: 1, b: 1.1, hopeless: 9}, {}, {b: 5, c: 5.05}]
+    assert standings(races) == pytest.approx({a: 0, b: math.log(1.1), c: math.log(1.1 * 1.01), hopeless: 0.25})
+    assert runners_up(races) == [a, c, b]  # c is a little behind b, but has raced less
+
+
+@pytest.mark.parametrize("lucky_race", [0, 1, 5])
+def test_one_lucky_race_does_not_decide(lucky_race, tmp_path, monkeypatch):
+    only_m0(monkeypatch, 1, 2, 3)
+    entered, (model, _), path = Counter(), one_conv(), tmp_path / "r.jsonl"
+
+    def run(self, layer, holder, challengers, go_on):
+        entered.update(choice.config.m0 for choice in [holder, *challengers])
+        times = {8: 1.1, 1: 1, 2: 1.2, 3: 0.97 if entered[3] == lucky_race + 1 else 1.07}
+        relative = {choice: times[choice.config.m0] / times[holder.config.m0] for choice in [holder, *challengers]}
+        fastest = min(relative, key=relative.get)
+        yield {choice: trials.Outcome("", 1, x, choice == fastest != holder) for choice, x in relative.items()}
+
+    monkeypatch.setattr(trials.Trials, "run", run)
+    with open_job(model, "cpu", path, Site()) as job:
+        Campaign(job.layers, job.trials, job.ledger, time.monotonic() + BUDGET).run(lambda step: None)
+    assert m0_by_status(path, "kept") == ([8, 1] if lucky_race else [8, 3, 1])
+    assert acl.compile(model, records=path).plan["groups"][0]["config"]["m0"] == 1
 
 
 def test_a_model_with_nothing_to_tune(tmp_path):

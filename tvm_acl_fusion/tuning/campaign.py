@@ -9,8 +9,12 @@ from dataclasses import dataclass
 from tvm_acl_fusion.tuning import records
 from tvm_acl_fusion.tuning.layers import Layer
 from tvm_acl_fusion.tuning.records import Choice, Record, RecordsPath, Status
-from tvm_acl_fusion.tuning.search import propose, rematches
+from tvm_acl_fusion.tuning.search import propose, runners_up, standings
 from tvm_acl_fusion.tuning.trials import Results, Trials
+
+# A single race can go to a slower choice, so each layer ends with several among its best, spread over time.
+_FINALS = 8
+_FINALS_SHARE = 0.15  # of the time
 
 log = logging.getLogger(__package__)
 
@@ -38,6 +42,7 @@ class Ledger:
 class Campaign:
     def __init__(self, layers: Sequence[Layer], trials: Trials, ledger: Ledger, deadline: float) -> None:
         self._layers, self._trials, self._ledger, self._deadline = layers, trials, ledger, deadline
+        self._finals_start = deadline - _FINALS_SHARE * (deadline - time.monotonic())
         self.tried = self.failed = 0
         self._changed = threading.Condition()  # guards the layers and the counts
         self._under_way = 0
@@ -71,7 +76,8 @@ class Campaign:
 
     def _open_layers(self) -> list[Layer]:
         is_open = self._has_time(self._batch_seconds) or not (self._has_begun or self._is_over)
-        return [layer for layer in self._layers if is_open and not layer.is_done]
+        takes_new = time.monotonic() < self._finals_start or not self._has_begun
+        return [layer for layer in self._layers if is_open and not layer.is_done and (takes_new or layer.is_visited)]
 
     def _work(self) -> None:
         try:
@@ -88,11 +94,12 @@ class Campaign:
                 self._changed.wait(0.2)
                 return
             # Each layer's share of the trials, those of earlier runs included, follows its share of the time.
-            layer = max(layers, key=lambda x: x.seconds / (len(x.history.latest) + len(x.taken) + 2))
+            layer = min(layers, key=lambda x: (x.finals, -x.seconds / (len(x.history.latest) + len(x.taken) + 2)))
             holder, challengers = layer.best, self._pick(layer)
             if layer.is_visited and not challengers:
-                layer.is_done = True
+                layer.is_done = not layer.taken  # those under way may be the next runners-up
                 self._changed.notify_all()
+                self._changed.wait(0.2 * bool(layer.taken))
                 return
             standing = layer.history.latest.get(holder)
             ratio = (standing and standing.ratio) or 1.0
@@ -112,17 +119,26 @@ class Campaign:
     def _pick(self, layer: Layer) -> list[Choice]:
         ratios = {layer.default: 1.0} | {choice: record.ratio for choice, record in layer.history.latest.items()}
         size = self._trials.batch_size(layer)
-        again = rematches(ratios, layer.races, {layer.best, *layer.taken}, size // 3) if layer.is_visited else []
-        picks = propose(layer.space, ratios, layer.taken, size - len(again))
-        picks += again * bool(picks)
-        layer.races.update(picks)
-        # A record may be older than this release's kernels, so it must beat their default again.
-        return picks if layer.is_visited or layer.best == layer.default else [layer.default, *picks]
+        if not layer.is_visited:
+            # A record may be older than this release's kernels, so it must beat their default again.
+            return [layer.default] * (layer.best != layer.default) + propose(layer.space, ratios, layer.taken, size)
+        # The records count as one race, which brings in the choices of earlier runs.
+        recorded = {choice: ratio for choice in layer.space if (ratio := ratios.get(choice))}
+        barred = {layer.best, *layer.taken}
+        again = [choice for choice in runners_up([recorded, *layer.races]) if choice in recorded.keys() - barred]
+        if time.monotonic() < self._finals_start and (
+            picks := propose(layer.space, ratios, layer.taken, size - len(again[: size // 3]))
+        ):
+            return picks + again[: size // 3]
+        layer.finals += bool(again)
+        return again[:size] if layer.finals <= _FINALS else []
 
     def _record(self, layer: Layer, holder: Choice, holder_ratio: float, results: Results) -> None:
-        entries = []
+        layer.races.append({choice: outcome.relative for choice, outcome in results.items() if not outcome.fault})
+        lags, entries = standings(layer.races), []
         for choice, outcome in results.items():
-            self.tried += choice != holder and layer.races[choice] <= 1
+            is_new = choice != holder and choice not in layer.history.latest
+            self.tried += is_new
             if outcome.fault and choice == layer.default:
                 log.warning("Gave up on %s, whose default is at fault: %s", layer, outcome.fault)
                 layer.is_done = True
@@ -130,10 +146,12 @@ class Campaign:
                 log.warning("Dropped %s for %s: %s", choice, layer, outcome.fault)
                 self.failed += 1
                 entries.append(self._ledger.record(layer, choice, Status.FAILED, note=outcome.fault))
-            elif choice != holder or holder not in layer.history.kept():
-                status = Status.KEPT if outcome.won or choice == holder else Status.TRIED
-                ratio = holder_ratio * outcome.relative
-                if outcome.won and holder == layer.best:
+            else:
+                wins = outcome.won and lags[choice] < lags[holder]  # one race does not overturn all the others
+                is_kept = wins or (choice == holder and holder not in layer.history.kept())
+                if wins and holder == layer.best:
                     layer.seconds *= outcome.relative
-                entries.append(self._ledger.record(layer, choice, status, ratio, outcome.seconds))
+                if is_kept or is_new:
+                    status, ratio = Status.KEPT if is_kept else Status.TRIED, holder_ratio * outcome.relative
+                    entries.append(self._ledger.record(layer, choice, status, ratio, outcome.seconds))
         self._ledger.write(layer, entries)

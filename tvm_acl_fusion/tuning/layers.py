@@ -21,6 +21,7 @@ from tvm_acl_fusion.rpc.bench import Operand, Program
 from tvm_acl_fusion.runtime.profile import KernelTime
 from tvm_acl_fusion.tuning.applying import first_legal
 from tvm_acl_fusion.tuning.records import Choice, History, key_of
+from tvm_acl_fusion.tuning.search import Race
 
 _CODES_SPREAD = 40  # the deviation of random codes: three of them reach from the middle to either end
 
@@ -35,7 +36,8 @@ class Layer:
     groups: list[int] = field(default_factory=list)
     seconds: float = 0  # of all its groups, inside the model, with its best so far
     taken: set[Choice] = field(default_factory=set)  # being built or measured
-    races: Counter[Choice] = field(default_factory=Counter)  # that each has entered as a challenger
+    races: list[Race] = field(default_factory=list)  # of this run
+    finals: int = 0  # races among the runners-up alone
     is_visited: bool = False
     is_done: bool = False
 

@@ -4,6 +4,7 @@ It starts from the order of the search space, so the first picks are each method
 training data, and a poor default or a poor order costs it a few trials only.
 """
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple
 
@@ -19,8 +20,9 @@ _LAST_IN_ORDER = 0.15  # how much slower than a method's first config its last i
 _HOPELESS = 0.6  # anything this far behind the best says no more than that
 _DARING = 2.0  # standard deviations by which a candidate is hoped to beat its forecast
 _REACH = 4.0  # configs this far apart, by `_distances`, say little about each other
-_SECOND_CHANCE = 1.3  # other load on a device can put the fastest choice this far behind for a while
-_EACH_DEFEAT = 1.08  # how much further behind a choice is taken to be for each race that it has lost
+_SECOND_CHANCE = 0.25  # other load on a device can put the fastest choice this far behind for a while
+
+Race = Mapping[Choice, float]  # times in any one unit
 
 
 def _distances(choices: Sequence[Choice]) -> np.ndarray:
@@ -69,11 +71,24 @@ def propose(
     return picks
 
 
-def rematches(
-    ratios: Mapping[Choice, float | None], races: Mapping[Choice, int], taken: Collection[Choice], count: int
-) -> list[Choice]:
-    """The runners-up that most deserve another race, so that no single race decides against a choice for good."""
-    timed = {choice: ratio for choice, ratio in ratios.items() if ratio}
-    limit = _SECOND_CHANCE * min(timed.values(), default=1.0)
-    standing = {choice: ratio * _EACH_DEFEAT ** max(races.get(choice, 0) - 1, 0) for choice, ratio in timed.items()}
-    return sorted((c for c in timed if c not in taken and standing[c] < limit), key=standing.__getitem__)[:count]
+def standings(races: Sequence[Race]) -> dict[Choice, float]:
+    """How far each choice is behind the best, by a least-squares fit to all the races.
+
+    Only times within one race are compared, because the device's speed changes between them.
+    """
+    places = {choice: place for place, choice in enumerate(dict.fromkeys(choice for race in races for choice in race))}
+    meetings, lags = np.zeros((len(places), len(places))), np.zeros(len(places))
+    for race in filter(None, races):
+        entrants, times = [places[choice] for choice in race], np.log(list(race.values()))
+        times = np.minimum(times - times.min(), _SECOND_CHANCE)  # or one interruption would outweigh many races
+        meetings[np.ix_(entrants, entrants)] += np.eye(len(race)) - 1 / len(race)
+        lags[entrants] += times - times.mean()
+    fit = np.linalg.lstsq(meetings, lags)[0]
+    return dict(zip(places, fit - fit.min(initial=np.inf), strict=True))
+
+
+def runners_up(races: Sequence[Race]) -> list[Choice]:
+    """Those that may yet be the best, the most hopeful first. The fewer its races, the more is hoped of a choice."""
+    entered = Counter(choice for race in races for choice in race)
+    close = {choice: lag for choice, lag in standings(races).items() if lag < _SECOND_CHANCE - _NOISE}
+    return sorted(close, key=lambda choice: close[choice] - _DARING * _NOISE / np.sqrt(entered[choice]))

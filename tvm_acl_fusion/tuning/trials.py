@@ -30,7 +30,7 @@ class Trials:
     bench: dict[str, Any]  # the arguments of `Service.open_bench`
     timeout: float
     precision: str
-    _programs: dict[tuple[Layer, Choice], Program] = field(default_factory=dict)  # the defaults and the holders
+    _programs: dict[tuple[Layer, Choice], Program] = field(default_factory=dict)  # many race again
     _with_a_bench: set[Link] = field(default_factory=set)
 
     def batch_size(self, layer: Layer) -> int:
@@ -56,7 +56,7 @@ class Trials:
                 programs[choice] = program_of(workloads[choice], built, layer.tolerance(choice, self.precision))
         if layer.default not in programs or holder not in programs:
             return
-        self._programs |= {(layer, choice): programs[choice] for choice in (layer.default, holder)}
+        self._programs |= {(layer, choice): program for choice, program in programs.items()}
 
         def race(*others: Choice) -> Results:
             entrants = [holder, *others]
