@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from schedules.definitions.contraction import contraction_of, is_aligned
-from schedules.indexing import ceil_div
+from schedules.definitions.contraction import contraction_of
+from schedules.indexing import ceil_div, round_up
 from schedules.kernel import Problem
 from schedules.targets import Target
 from schedules.vocabulary import ChannelView, Conv2d, ConvTranspose2d, DepthwiseConv2d, Quantization, TensorInfo
@@ -23,11 +23,16 @@ class Dot:
     source: str
     weights: str
     sums: str
+    vector: int = 1  # words that are loaded together
 
     @property
     def pack(self) -> int:
         """Values in a word."""
         return 4 // TensorInfo((), self.source).nbytes
+
+    def words(self, depth: int) -> int:
+        """That so many values take."""
+        return round_up(ceil_div(depth, self.pack), self.vector)
 
 
 DOTS = {
@@ -35,7 +40,8 @@ DOTS = {
     "s8s8": Dot("int8", "int8", "int32"),
     "s16": Dot("int16", "int16", "int32"),  # exact on any device and for any zero point of the weights
     "bf16": Dot("bfloat16", "bfloat16", "float32"),
-    "mma": Dot("float16", "float16", "float32"),  # NVIDIA's tensor cores
+    "mma": Dot("float16", "float16", "float32", 4),  # NVIDIA's tensor cores
+    "mma_tf32": Dot("float32", "float32", "float32", 4),  # the same, with the digits of float16 and no less range
 }
 
 
@@ -58,21 +64,23 @@ def integer_dot(weights: TensorInfo, target: Target) -> str:
 def dots_for(problem: Problem, method: str, target: Target) -> list[str]:
     """The ways to multiply, the best first. The empty name stands for float32."""
     source, weights = problem.inputs
-    if isinstance(problem.op, DepthwiseConv2d) or method == "winograd":
+    if isinstance(problem.op, DepthwiseConv2d):
         return [""]
+    if method == "winograd":
+        return ["s16" if is_integer(problem) else ""]
     if is_integer(problem):
         return ["s16" if source.dtype == "int16" else integer_dot(weights, target)]
     if weights.dtype == "bfloat16" and "bf16" in target.dots:
         return ["bf16", ""]
-    if weights.dtype == "float16" and "mma" in target.dots and holds_words(problem, "mma"):
-        return ["mma", ""] if contraction_of(in_words(problem, "mma")).reads_vectors(4) else [""]
+    if weights.dtype == "float16" and "mma" in target.dots:
+        return ["mma" if holds_words(problem, "mma") else "mma_tf32", ""]
     return [""]
 
 
 def holds_words(problem: Problem, dot: str) -> bool:
     """Whether the source can be read as words where it lies."""
-    source, pack = problem.inputs[0], DOTS[dot].pack
-    return source.dtype == DOTS[dot].source and contraction_of(problem).depth % pack == 0 and is_aligned(source, pack)
+    source, values = problem.inputs[0], DOTS[dot].pack * DOTS[dot].vector
+    return source.dtype == DOTS[dot].source and contraction_of(problem).reads_vectors(values)
 
 
 def source_value(problem: Problem, dot: str) -> TensorInfo:
@@ -107,11 +115,11 @@ def scale_of(problem: Problem) -> float:
 
 
 def in_words(problem: Problem, dot: str) -> Problem:
-    """The problem with its input channels counted in words, each group's filled up to a whole one."""
+    """The problem with its input channels counted in words, each group's filled up to a whole vector of them."""
     if not dot:
         return problem
     (source, weights), pack, depth = problem.inputs, DOTS[dot].pack, contraction_of(problem).depth
-    words, groups = ceil_div(depth, pack), source.shape[-1] // depth
+    words, groups = DOTS[dot].words(depth), source.shape[-1] // depth
     packed = TensorInfo((*source.shape[:-1], groups * words), "int32")
     if holds_words(problem, dot):
         view = source.view and ChannelView(source.view.offset // pack, source.view.stride // pack)

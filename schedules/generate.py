@@ -11,12 +11,12 @@ from schedules.concat import concat
 from schedules.cpu import Cpu
 from schedules.cpu import winograd as cpu_winograd
 from schedules.definitions import computes, packing
-from schedules.definitions.contraction import Convolution, contraction_of
+from schedules.definitions.contraction import Convolution
 from schedules.depthwise import depthwise
 from schedules.gpu import Gpu
 from schedules.indexing import Expr, lanes_of
 from schedules.kernel import Kernel
-from schedules.methods import flops, reads_zeros
+from schedules.methods import flops, multiplied, reads_zeros
 from schedules.storage import scaled
 from schedules.targets import CpuTarget, Target
 from schedules.tir import Argument, function, let
@@ -37,7 +37,7 @@ def _contract(kernel: Kernel, backend: Backend, arguments: Sequence[Argument]) -
     """The arguments start as `methods.plan` gives them."""
     problem, config = kernel.problem, kernel.config
     assert config
-    contraction = contraction_of(dots.in_words(problem, config.dot), kernel.role)
+    contraction = multiplied(problem, kernel.role, dot=config.dot)
     source, weights, *others = arguments
     table = others.pop(0) if kernel.role == "indirect" else None
     zeros = others.pop(0) if reads_zeros(problem, kernel.role, config) else None
@@ -89,7 +89,7 @@ _TIR_NESTS: dict[object, Callable[[Kernel, Backend, Sequence[Argument]], None]] 
     "gemm": _contract,
     "winograd_weights": winograd.transform_weights,
     "winograd_input": winograd.transform_input,
-    "winograd_gemm": _contract,
+    "winograd_gemm": winograd.multiply,
     "winograd_plain_gemm": cpu_winograd.multiply_by_plain_weights,
     "winograd_bands": cpu_winograd.in_bands,
     "winograd_output": winograd.transform_output,

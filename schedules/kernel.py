@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
+from schedules.targets import TENSOR_CORE_DOTS
 from schedules.vocabulary import Epilogue, Operator, TensorInfo
 
 
@@ -52,8 +53,12 @@ class GpuConfig:
         return self.n0 * self.threads[1]
 
     @property
+    def uses_tensor_cores(self) -> bool:
+        return self.dot in TENSOR_CORE_DOTS
+
+    @property
     def depth_step(self) -> int:
-        return self.k0 * self.threads[2] if self.staged or self.dot == "mma" else 1
+        return self.k0 * self.threads[2] if self.staged or self.uses_tensor_cores else 1
 
 
 Config = CpuConfig | GpuConfig

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 
 from schedules import dots, winograd
 from schedules.definitions.contraction import Contraction, Convolution, contraction_of, needs_gathering
+from schedules.definitions.winograd import DEEPEST_IN_INTEGERS
 from schedules.indexing import ceil_div, round_up
 from schedules.kernel import Config, CpuConfig, Kernel, Problem
+from schedules.targets import CACHE_LINE, GpuTarget, Target
 from schedules.vocabulary import (
     MAX_ELEMENTS,
     Conv2d,
@@ -17,6 +19,7 @@ from schedules.vocabulary import (
     Epilogue,
     MatMul,
     Reduce,
+    Shape,
     TensorInfo,
 )
 
@@ -32,8 +35,19 @@ class Launch:
     sources: tuple[int, ...]
 
 
-def check_method(problem: Problem, method: str) -> Declined | None:
-    """Why a conv cannot use this method, if it cannot."""
+def _check_integer_winograd(conv: Convolution, target: Target | None) -> Declined | None:
+    if isinstance(target, GpuTarget):
+        return Declined(f"on a GPU winograd accepts floats, not {conv.source.type_name}")
+    if conv.depth % 2 or conv.depth > DEEPEST_IN_INTEGERS or conv.columns % CACHE_LINE:
+        return Declined(
+            f"in integers winograd needs an even number of input channels, at most {DEEPEST_IN_INTEGERS}, "
+            f"and a multiple of {CACHE_LINE} output channels"
+        )
+    return None
+
+
+def check_method(problem: Problem, method: str, target: Target | None = None) -> Declined | None:
+    """Why a conv cannot use this method on this target, or on any, if it cannot."""
     if method not in CONV_METHODS:
         return Declined(f"unknown method {method!r}: choose from {', '.join(CONV_METHODS)}")
     if not isinstance(problem.op, Conv2d):
@@ -42,12 +56,12 @@ def check_method(problem: Problem, method: str) -> Declined | None:
         return Declined("a depthwise conv has no sum over channels, so it is always direct")
     conv, window = Convolution(problem), problem.op.window
     if method == "winograd":
-        if dots.is_integer(problem):
-            return Declined(f"winograd accepts floats, and would not be exact for {problem.inputs[0].type_name}")
         if (conv.height.kernel, conv.width.kernel) != (3, 3):
             return Declined(f"winograd needs a 3×3 kernel, not {conv.height.kernel}×{conv.width.kernel}")
         if (*window.stride, *window.dilation, conv.groups) != (1, 1, 1, 1, 1):
             return Declined("winograd needs a stride of 1, a dilation of 1 and one group")
+        if dots.is_integer(problem) and (declined := _check_integer_winograd(conv, target)):
+            return declined
     scratch = {
         "indirect": conv.rows * conv.taps,
         "gemm": conv.rows * conv.groups * conv.taps * conv.depth,
@@ -66,10 +80,11 @@ def multiplied(problem: Problem, method: str, patch: int = 0, dot: str = "") -> 
 def flops(kernel: Kernel) -> int:
     """The multiplications and additions of a conv or matmul kernel, and 0 for the others."""
     is_depthwise = kernel.role == "root" and isinstance(kernel.problem.op, DepthwiseConv2d)
-    if is_depthwise or kernel.role in ("direct", "indirect", "gemm", "winograd_gemm", "winograd_plain_gemm"):
+    if is_depthwise or kernel.role in ("direct", "indirect", "gemm"):
         return contraction_of(kernel.problem).flops
-    if kernel.role == "winograd_bands" and kernel.config:
-        return contraction_of(winograd.products(kernel.problem, kernel.config.patch)).flops
+    if kernel.role in ("winograd_gemm", "winograd_plain_gemm", "winograd_bands") and (config := kernel.config):
+        middle = winograd.products(kernel.problem, config.patch) if kernel.role == "winograd_bands" else kernel.problem
+        return contraction_of(middle).flops * (dots.DOTS[config.dot].pack if config.dot else 1)
     return 0
 
 
@@ -78,18 +93,17 @@ def reads_zeros(problem: Problem, method: str, config: Config) -> bool:
     return isinstance(config, CpuConfig) and (method == "indirect" or isinstance(problem.op, ConvTranspose2d))
 
 
-def _packed(problem: Problem, config: Config) -> TensorInfo:
-    contraction = contraction_of(dots.in_words(problem, config.dot))
+def _panels(contraction: Contraction, config: Config) -> Shape:
+    """The shape of packed weights, in words."""
     depth = round_up(contraction.taps * contraction.depth, config.depth_step)
-    shape = (contraction.groups, ceil_div(contraction.columns, config.panel), depth, config.panel)
-    if config.dot:
-        return replace(dots.weight_value(problem, config.dot), shape=(*shape, dots.DOTS[config.dot].pack))
-    return TensorInfo(shape, "float32" if config.patch else problem.inputs[1].value_type)
+    return contraction.groups, ceil_div(contraction.columns, config.panel), depth, config.panel
 
 
 def _plan_contraction(problem: Problem, method: str, config: Config, launch: Callable[..., int]) -> None:
-    dot, packed = config.dot, _packed(problem, config)
-    sums = multiplied(problem, "direct", dot=dot)
+    dot, sums = config.dot, multiplied(problem, "direct", dot=config.dot)
+    packed = TensorInfo(_panels(sums, config), problem.inputs[1].value_type)
+    if dot:
+        packed = replace(dots.weight_value(problem, dot), shape=(*packed.shape, dots.DOTS[dot].pack))
     value = dots.source_value(problem, dot) if dot else replace(problem.inputs[0], order=None, view=None)
     depth = sums.depth * (dots.DOTS[dot].pack if dot else 1)
     sources = [0, launch("pack_weights", [1], packed)]
@@ -130,9 +144,8 @@ def plan(problem: Problem, epilogue: Epilogue, method: str, config: Config | Non
         assert config
         plain = isinstance(config, CpuConfig) and config.plain_weights
         middle = winograd.products(problem, config.patch, padded=plain)
-        weights = launch(
-            "pack_weights" if plain else "winograd_weights", [1], _packed(problem if plain else middle, config)
-        )
+        packed = TensorInfo(_panels(contraction_of(problem if plain else middle), config), middle.output.dtype)
+        weights = launch("pack_weights" if plain else "winograd_weights", [1], packed)
         if isinstance(config, CpuConfig) and config.band:
             launch("winograd_bands", [0, weights])
         else:

@@ -9,10 +9,10 @@ from schedules.vocabulary import Literal, TensorInfo
 _QUIET_NAN = 0x7FC0  # in bfloat16
 
 
-def levels(stored: Expr, info: TensorInfo) -> Expr:
-    """A quantised value less its zero point, in int32."""
+def levels(stored: Expr, info: TensorInfo, dtype: str = "int32") -> Expr:
+    """A quantised value less its zero point."""
     assert info.quantization
-    return convert(stored, "int32") - info.quantization.zero
+    return convert(stored, dtype) - tirx.const(info.quantization.zero, dtype)
 
 
 def scaled(whole: Expr, scale: float, math: Math) -> Expr:
@@ -35,7 +35,8 @@ def narrow(value: Expr, info: TensorInfo, math: Math) -> Expr:
     if info.quantization:
         if info.quantization.scale != 1:
             value = value / filled(math.literal(Literal.of(info.quantization.scale)), lanes)
-        return convert(math.nearest_integer(value, *info.level_range) + info.quantization.zero, info.dtype)
+        whole = math.nearest_integer(value, *info.quantization.level_range(info.dtype))
+        return convert(whole + info.quantization.zero, info.dtype)
     if info.dtype == "bfloat16":
         # Ties go away from zero, which saves three operations. The carry would turn some NaNs into numbers.
         bits = math.to_bits(value)

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 CACHE_LINE = 16  # float32 values
+TENSOR_CORE_DOTS = ("mma", "mma_tf32")  # of `schedules.dots`, those that a whole warp computes together
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ GPUS: list[tuple[str, GpuTarget]] = [
     (r"adreno", GpuTarget("adreno", "adreno", work_group=128)),
     (
         r"nvidia|geforce|quadro|tesla",
-        GpuTarget("nvidia", "nvidia", 48 * 1024, work_group=256, cores=132, dots=("u8s8", "mma")),
+        GpuTarget("nvidia", "nvidia", 48 * 1024, work_group=256, cores=132, dots=("u8s8", *TENSOR_CORE_DOTS)),
     ),
 ]
 # OpenCL promises every device 32 KiB of local memory.

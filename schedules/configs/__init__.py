@@ -4,6 +4,7 @@ from functools import lru_cache
 
 from schedules import winograd
 from schedules.configs import cpu, gpu
+from schedules.definitions.contraction import needs_gathering
 from schedules.dots import dots_for
 from schedules.kernel import Config, CpuConfig, GpuConfig, Problem
 from schedules.methods import CONV_METHODS, check_method
@@ -39,7 +40,7 @@ def check_choice(problem: Problem, method: str, config: Config, target: Target) 
     """Why this method and config cannot solve the problem on the target, if they cannot."""
     if not isinstance(problem.op, _TILED):
         return Declined("the operator has no tiles to choose")
-    if method != _only_method(problem) and (declined := check_method(problem, method)):
+    if method != _only_method(problem) and (declined := check_method(problem, method, target)):
         return declined
     sizes = (config.block,) if isinstance(config, CpuConfig) else (config.k0, *config.threads)
     if min(config.m0, config.n0, *sizes) < 1 or config.patch not in (
@@ -58,8 +59,10 @@ def check_choice(problem: Problem, method: str, config: Config, target: Target) 
 def search_space(problem: Problem, target: Target) -> dict[str, list[Config]]:
     """The legal configs of each method that applies. The default method and each default config come first."""
     space = {}
-    for method in dict.fromkeys([default := default_method(problem, target), *CONV_METHODS]):
-        if (method == default or not check_method(problem, method)) and (
+    # Where there is nothing to gather, `direct` is the same kernel as `gemm`.
+    distinct = [method for method in CONV_METHODS if method != "direct" or needs_gathering(problem)]
+    for method in dict.fromkeys([default := default_method(problem, target), *distinct]):
+        if (method == default or not check_method(problem, method, target)) and (
             first := default_config(problem, method, target)
         ):
             others = (

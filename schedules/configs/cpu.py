@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from schedules import winograd
 from schedules.cpu.rows import span_runs
-from schedules.definitions.contraction import Contraction, Convolution, contraction_of
+from schedules.definitions.contraction import Contraction, Convolution
 from schedules.dots import dots_for
 from schedules.indexing import ceil_div, round_up
 from schedules.kernel import CpuConfig, Problem
@@ -18,6 +18,7 @@ _L2_BYTES = 1 << 20
 _BLOCK_ROWS = 64  # each block fetches the weights again, so one with fewer rows would wait for them
 _POINTERS = 8  # rows whose addresses fit in general registers
 _LATENCY = 4  # cycles of an FMA, of which two issue in each cycle
+_SPELLED_OUT = 3  # instructions for a dot product that the CPU has none for
 _COLD_BYTES_A_CYCLE = 6  # from memory or a distant cache, as weights come inside a model
 _WARM_BYTES_A_CYCLE = 16  # for what the previous kernel wrote
 
@@ -77,7 +78,8 @@ def _tiles(problem: Problem, method: str, target: CpuTarget, patch: int = 0) -> 
     if dot == "s16":  # its products wait in a register to be added
         target = replace(target, registers=target.registers - 1)
     estimates = _estimates(multiplied(problem, method, patch, dot), method, target)
-    return [(cycles, replace(tiles, dot=dot)) for cycles, tiles in estimates]
+    slowness = _SPELLED_OUT if dot and dot not in target.dots else 1
+    return [(cycles * slowness, replace(tiles, dot=dot)) for cycles, tiles in estimates]
 
 
 def _with_weights(cycles: float, weight_bytes: int) -> float:
@@ -93,7 +95,7 @@ def _winograd(problem: Problem, target: CpuTarget) -> list[tuple[float, CpuConfi
         middle = winograd.products(problem, patch)
         (points, patches, depth), columns = middle.inputs[0].shape, middle.output.shape[2]
         weights, scratch = middle.inputs[1], middle.inputs[0].nbytes + middle.output.nbytes
-        cycles, tiles = _estimates(contraction_of(middle), "gemm", target)[0]
+        cycles, tiles = _tiles(problem, "winograd", target, patch)[0]
         cycles, transforms = _with_weights(cycles, weights.nbytes), scratch / _WARM_BYTES_A_CYCLE
         spills = scratch > 4 * _L2_BYTES
         choices.append((cycles + transforms * (3 if spills else 1), replace(tiles, patch=patch)))
@@ -101,7 +103,7 @@ def _winograd(problem: Problem, target: CpuTarget) -> list[tuple[float, CpuConfi
             band = tiles.m0 * max(1, _L2_BYTES // 4 * patches // (scratch * tiles.m0))
             banded = replace(tiles, patch=patch, band=band, block=band // tiles.m0)
             choices.append((cycles + transforms * 1.2, banded))
-        if (m0 := min((target.registers - 8) // (patch + 2), patches)) > 1:
+        if (m0 := min((target.registers - 8) // (patch + 2), patches)) > 1 and not tiles.dot:
             groups = ceil_div(patches, m0)
             operations = points * patches + 2 * groups * (patch + 2) * (patch + 3)
             cycles = _with_weights(operations / 2 * depth * ceil_div(columns, target.lanes) * 1.1, 36 * depth * columns)
@@ -172,6 +174,6 @@ def check(config: CpuConfig, target: CpuTarget) -> Declined | None:
         return Declined(f"the tile does not fit {target.registers} registers")
     if config.band < 0 or bool(config.band) + config.plain_weights > bool(config.patch):
         return Declined("bands and plain weights are for winograd, and exclude each other")
-    if config.plain_weights and config.n0 != target.lanes:
-        return Declined("with plain weights, n0 is one vector")
+    if config.plain_weights and (config.n0 != target.lanes or config.dot):
+        return Declined("plain weights are floats, and n0 is then one vector")
     return None

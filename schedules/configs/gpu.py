@@ -2,20 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from schedules import winograd
 from schedules.configs import staged, tensor_cores
 from schedules.definitions.contraction import Contraction, Convolution, contraction_of
-from schedules.dots import dots_for
+from schedules.dots import dots_for, holds_words
 from schedules.gpu.contraction import local_floats
 from schedules.gpu.opencl import VECTOR
 from schedules.indexing import ceil_div
 from schedules.kernel import GpuConfig, Problem
 from schedules.methods import check_method, multiplied
-from schedules.targets import GpuTarget
-from schedules.vocabulary import Declined, DepthwiseConv2d
+from schedules.targets import TENSOR_CORE_DOTS, GpuTarget
+from schedules.vocabulary import Declined, DepthwiseConv2d, TensorInfo
 
 _BYTES_A_CYCLE = 9  # that one core moves to or from memory
 
@@ -24,20 +24,25 @@ def method(problem: Problem, target: GpuTarget) -> str:
     conv = Convolution(problem)
     if conv.is_pointwise:
         return "gemm"
-    suits_winograd = not check_method(problem, "winograd") and conv.depth >= 8 and conv.columns > 8
+    suits_winograd = not check_method(problem, "winograd", target) and conv.depth >= 8 and conv.columns > 8
     if problem.inputs[1].dtype == "float16":  # its transformed weights would take eight times the bytes
         suits_winograd = False
     if target.local_memory:
         if not suits_winograd:
             return "direct"
         middle = winograd.products(problem, _patch(problem))
-        moved = sum(tensor.nbytes for tensor in (conv.source, *middle.inputs, middle.output, problem.output))
-        transforms = staged.LAUNCH + moved / _BYTES_A_CYCLE / target.cores  # two launches, which overlap in part
+        # Two launches, which overlap in part.
+        transforms = _moving([conv.source, *middle.inputs, middle.output, problem.output], target)
         return "winograd" if _cycles(contraction_of(middle), target) + transforms < _cycles(conv, target) else "direct"
     if suits_winograd:
         return "winograd"
     has_table = target.architecture not in ("midgard", "bifrost") and not check_method(problem, "indirect")
     return "indirect" if has_table and conv.depth >= VECTOR else "direct"
+
+
+def _moving(tensors: Sequence[TensorInfo], target: GpuTarget) -> float:
+    """The cycles of one more launch, which reads or writes these."""
+    return staged.LAUNCH + sum(tensor.nbytes for tensor in tensors) / _BYTES_A_CYCLE / target.cores
 
 
 def _cycles(contraction: Contraction, target: GpuTarget) -> float:
@@ -53,9 +58,16 @@ def config(problem: Problem, method: str, target: GpuTarget) -> GpuConfig:
         return _depthwise(problem, target)
     patch = _patch(problem) if method == "winograd" else 0
     dot = dots_for(problem, method, target)[0]
+    if dot in TENSOR_CORE_DOTS:
+        words = multiplied(problem, method, dot=dot)
+        tiles = tensor_cores.ranked(words, dot, target)[0]
+        copying = 0 if holds_words(problem, dot) else _moving([problem.inputs[0], words.source], target)
+        if not copying or tensor_cores.cycles(words, tiles, target) + copying < _cycles(
+            contraction_of(problem), target
+        ):
+            return tiles
+        dot = ""
     contraction = multiplied(problem, method, patch, dot)
-    if dot == "mma":
-        return tensor_cores.ranked(contraction, target)[0]
     if target.local_memory:
         return replace(staged.ranked(contraction, target)[0], patch=patch, dot=dot)
     is_half = problem.inputs[1].dtype == "float16" and not patch
@@ -122,8 +134,8 @@ def alternatives(problem: Problem, method: str, target: GpuTarget) -> Iterator[G
     patches = winograd.PATCHES if method == "winograd" else (0,)
     for patch, dot in itertools.product(patches, dots_for(problem, method, target)):
         contraction = multiplied(problem, method, patch, dot)
-        if dot == "mma":
-            choices = tensor_cores.ranked(contraction, target)[:120]
+        if dot in TENSOR_CORE_DOTS:
+            choices = tensor_cores.ranked(contraction, dot, target)[:120]
         elif target.local_memory:
             best = staged.ranked(contraction, target)[:60]
             # A cache can serve as well as staging, and needs no barriers.
@@ -143,7 +155,7 @@ def check(problem: Problem, method: str, config: GpuConfig, target: GpuTarget) -
     if isinstance(problem.op, DepthwiseConv2d):
         lanes = _widest_depthwise(problem)
         return Declined(f"n0 must divide {lanes}") if lanes % config.n0 else None
-    if config.dot == "mma":
+    if config.uses_tensor_cores:
         return tensor_cores.check(config, target)
     contraction = multiplied(problem, method, config.patch, config.dot)
     if config.n0 not in (1, 2, 4, 8, 16) or config.m0 * config.n0 > 128 or config.k0 > 32:

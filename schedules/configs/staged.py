@@ -28,8 +28,14 @@ _MOST_IN_FLIGHT = 10  # vectors that a thread holds for the next step
 _TILES = [(1, 4), (2, 4), (4, 4), (7, 4), (8, 4), (4, 8), (8, 8)]
 
 
-def _in_flight(tiles: GpuConfig) -> float:
+def in_flight(tiles: GpuConfig) -> float:
     return (tiles.m0 * tiles.threads[0] + tiles.panel) * tiles.depth_step / VECTOR / math.prod(tiles.threads)
+
+
+def resident_groups(tiles: GpuConfig, registers: float) -> int:
+    """That a core holds at once, if each thread has so many registers."""
+    by_registers = int(_REGISTERS // (registers * math.prod(tiles.threads)))
+    return max(min(by_registers, _CORE_LOCAL_FLOATS // max(local_floats(tiles), 1), _GROUPS_A_CORE), 1)
 
 
 @cache
@@ -42,7 +48,7 @@ def _fitting(target: GpuTarget) -> list[GpuConfig]:
         for (m0, n0), k0, shape in itertools.product(_TILES, (4, 8, 16, 32), shapes)
         if m0 * n0 * k0 <= 1024  # a longer loop body overflows the instruction cache
     ]
-    return [c for c in candidates if 4 * local_floats(c) <= target.local_memory and _in_flight(c) <= _MOST_IN_FLIGHT]
+    return [c for c in candidates if 4 * local_floats(c) <= target.local_memory and in_flight(c) <= _MOST_IN_FLIGHT]
 
 
 def cycles(contraction: Contraction, tiles: GpuConfig, target: GpuTarget) -> float:
@@ -50,9 +56,8 @@ def cycles(contraction: Contraction, tiles: GpuConfig, target: GpuTarget) -> flo
     groups = contraction.groups * ceil_div(contraction.rows, height) * ceil_div(contraction.columns, tiles.panel)
     per_core = ceil_div(groups, target.cores)
     warps = per_core * ceil_div(threads, _WARP)
-    registers = tiles.m0 * tiles.n0 + VECTOR * (tiles.m0 + tiles.n0 + 2 * _in_flight(tiles)) + 32
-    resident = min(_REGISTERS // (registers * threads), _CORE_LOCAL_FLOATS // local_floats(tiles), _GROUPS_A_CORE)
-    waves = math.ceil(per_core / max(resident, 1))
+    registers = tiles.m0 * tiles.n0 + VECTOR * (tiles.m0 + tiles.n0 + 2 * in_flight(tiles)) + 32
+    waves = ceil_div(per_core, resident_groups(tiles, registers))
     finding = _WINDOW_LOAD * (contraction.taps > 1) + _SCALAR_LOAD * (not contraction.reads_vectors(VECTOR))
     instructions = tiles.k0 * tiles.m0 * tiles.n0 + finding * ceil_div(height * tiles.depth_step // VECTOR, threads)
     step = (

@@ -1,7 +1,7 @@
 """The CPU back end: explicit vectors, and one parallel loop a kernel."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from math import gcd
 
@@ -41,12 +41,18 @@ class Cpu(Backend):
         has_an_instruction = tensor.info.dtype == "bfloat16" and lanes == self.target.lanes
         tensor[index] = dots.to_bfloat(value) if has_an_instruction else narrow(value, tensor.info, self.math(let))
 
-    def definitions(self, kernel: Kernel) -> AbstractContextManager[None]:
-        has_bfloats = any(tensor.dtype == "bfloat16" for tensor in kernel.arguments)
-        return dots.bfloat_definitions(self.target) if has_bfloats and "bf16" in self.target.dots else nullcontext()
+    @contextmanager
+    def definitions(self, kernel: Kernel) -> Iterator[None]:
+        has_bfloats = any(tensor.dtype == "bfloat16" for tensor in kernel.arguments) and "bf16" in self.target.dots
+        wraps = kernel.config and kernel.config.patch and kernel.config.dot
+        with (
+            dots.bfloat_definitions(self.target) if has_bfloats else nullcontext(),
+            dots.wrapping_definitions(self.target) if wraps else nullcontext(),
+        ):
+            yield
 
-    def multiplier(self, dot: str) -> Multiplier:
-        return Multiplier(DOTS[dot].sums, partial(dots.multiply_add, dot, self.target)) if dot else IN_FLOAT32
+    def multiplier(self, dot: str, wraps: bool = False) -> Multiplier:
+        return Multiplier(DOTS[dot].sums, partial(dots.multiply_add, dot, self.target, wraps)) if dot else IN_FLOAT32
 
     def evaluate(self, epilogue: Epilogue, root: Expr, inputs: Sequence[Expr]) -> list[Expr]:
         return evaluate(epilogue, root, inputs, self.math(let), lanes_of(root))
@@ -71,7 +77,8 @@ class Cpu(Backend):
 
     def contract(self, contraction: Contraction, config: Config, factors: Factors, sink: Sink) -> None:
         assert isinstance(config, CpuConfig)
-        Nest(contraction, config, min(self.target.lanes, config.n0), factors, sink, self.parallel).emit()
+        multiplier = self.multiplier(config.dot, wraps=bool(config.patch))
+        Nest(contraction, config, min(self.target.lanes, config.n0), multiplier, factors, sink, self.parallel).emit()
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return default.schedule(function, self.target)

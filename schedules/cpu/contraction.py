@@ -20,7 +20,7 @@ from schedules.indexing import Expr, ceil_div, unravel
 from schedules.kernel import CpuConfig
 from schedules.storage import widen
 from schedules.targets import CACHE_LINE
-from schedules.tir import Array, Tile, let, loop, pragma, run, tile_sizes, when
+from schedules.tir import Array, Multiplier, Tile, let, loop, pragma, run, tile_sizes, when
 
 # What TIR cannot say: a choice between two pointers, and a number that LLVM does not know. LLVM inlines them.
 _HELPERS = """
@@ -57,6 +57,7 @@ class Nest:
     contraction: Contraction
     config: CpuConfig
     lanes: int
+    multiplier: Multiplier
     factors: Factors
     sink: Sink
     parallel: bool
@@ -115,7 +116,7 @@ class Nest:
                 self._finish(tile, work, work.tile * width.outputs + span.start)
 
     def _tile(self, rows: int, work: _Work) -> Tile:
-        return Tile(rows, ceil_div(work.width, self.lanes), self.lanes, self.sink.backend.multiplier(self.config.dot))
+        return Tile(rows, ceil_div(work.width, self.lanes), self.lanes, self.multiplier)
 
     def _share_out(self, tiles: int) -> Iterator[_Work]:
         """Threads take consecutive runs of the work, so each keeps a panel or a block in its own cache."""

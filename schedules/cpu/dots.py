@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 
 from tvm import tirx
 
+from schedules.definitions.winograd import wrapping_sum
 from schedules.indexing import Expr, lanes_of
 from schedules.targets import CpuTarget
 from schedules.tir import pragma, vector_type
@@ -35,11 +36,26 @@ define {bits} @to_bf16({floats} %values) {{
     )
 
 
+def wrapping_definitions(target: CpuTarget) -> AbstractContextManager[None]:
+    """For `wrapping_sum`."""
+    words = f"<{target.lanes} x i32>"
+    return pragma(
+        "import_llvm",
+        f"""
+define {words} @wrapping_sum({words} %total, {words} %value, {words} %factor) {{
+  %term = mul {words} %value, %factor
+  %sum = add {words} %total, %term
+  ret {words} %sum
+}}
+""",
+    )
+
+
 def to_bfloat(values: Expr) -> Expr:
     return tirx.call_pure_extern(vector_type(lanes_of(values), "uint16"), "to_bf16", values)
 
 
-def multiply_add(dot: str, target: CpuTarget, sums: Expr, values: Expr, weights: Expr) -> Expr:
+def multiply_add(dot: str, target: CpuTarget, wraps: bool, sums: Expr, values: Expr, weights: Expr) -> Expr:
     lanes = lanes_of(sums)
 
     def instruction(name: str, part: str, count: int, *first: Expr) -> Expr:
@@ -53,5 +69,7 @@ def multiply_add(dot: str, target: CpuTarget, sums: Expr, values: Expr, weights:
     if dot == "s8s8":
         return instruction("llvm.aarch64.neon.sdot", "int8", 4, sums)
     if dot in target.dots and lanes == target.lanes:
-        return sums + instruction(_PMADDWD[lanes], "int16", 2)
-    return sums + (values << 16 >> 16) * (weights << 16 >> 16) + (values >> 16) * (weights >> 16)
+        products = instruction(_PMADDWD[lanes], "int16", 2)
+    else:
+        products = (values << 16 >> 16) * (weights << 16 >> 16) + (values >> 16) * (weights >> 16)
+    return wrapping_sum(sums, products) if wraps else sums + products

@@ -10,6 +10,7 @@ from schedules.backend import Backend, Factors, Sink
 from schedules.cpu import Cpu
 from schedules.cpu.contraction import prefetch
 from schedules.definitions.contraction import MatrixProduct
+from schedules.definitions.winograd import Floats
 from schedules.indexing import ceil_div, unravel
 from schedules.kernel import CpuConfig, Kernel
 from schedules.targets import CACHE_LINE
@@ -46,10 +47,10 @@ def multiply_by_plain_weights(kernel: Kernel, backend: Backend, arguments: Seque
     config, (inputs, weights, results) = kernel.config, arguments
     assert config
     (_, patches, depth), columns, lanes = inputs.info.shape, results.info.shape[2], config.n0
-    side, matrix = config.patch + 2, winograd.weight_matrix(config.patch)
+    side, numbers = config.patch + 2, Floats(config.patch)
     # Rows that start with 1 save a multiplication. The sums are scaled back when they are stored.
-    scales = [next(filter(None, row)) for row in matrix]
-    matrix = [[value / scale for value in row] for row, scale in zip(matrix, scales, strict=True)]
+    scales = [next(filter(None, row)) for row in numbers.weights]
+    matrix = [[value / scale for value in row] for row, scale in zip(numbers.weights, scales, strict=True)]
     sizes, panel_size = (ceil_div(columns, lanes), ceil_div(patches, config.m0)), 9 * depth * lanes
     step = ceil_div(9 * lanes, side * sizes[1])  # of the next panel, to prefetch for each input channel
     with loop(math.prod(sizes), "item", parallel=True) as item:
@@ -66,9 +67,9 @@ def multiply_by_plain_weights(kernel: Kernel, backend: Backend, arguments: Seque
                         [backend.load(weights, first + (3 * r + s) * depth * lanes, lanes) for r in range(3)]
                         for s in range(3)
                     ]
-                    halves = [winograd.combine(row, column) for column in taps]
+                    halves = [numbers.combine(row, column) for column in taps]
                     for j, coefficients in enumerate(matrix):
-                        weight = winograd.combine(coefficients, halves)
+                        weight = numbers.combine(coefficients, halves)
                         for m in range(count):
                             at = winograd.place(inputs, i * side + j, group * config.m0 + m)
                             tile.accumulate(j * count + m, inputs[at + k], [weight])

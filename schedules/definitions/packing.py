@@ -8,7 +8,7 @@ from tvm import te, tirx
 from schedules import dots
 from schedules.definitions.computes import Element, Operands
 from schedules.definitions.contraction import Convolution, contraction_of
-from schedules.indexing import Expr, all_of, ceil_div, guarded
+from schedules.indexing import Expr, all_of, guarded
 from schedules.math import convert
 from schedules.storage import levels, narrow
 
@@ -24,14 +24,14 @@ def pack_weights(operands: Operands) -> Element:
     """
     contraction = contraction_of(operands.kernel.problem)
     _, _, padded_depth, width, pack, *_ = *operands.kernel.epilogue.outputs[0].shape, 1
-    words = ceil_div(contraction.depth, pack)
+    words = dots.DOTS[dot].words(contraction.depth) if (dot := _dot(operands)) else contraction.depth
 
     def element(g: Expr, panel: Expr, row: Expr, n: Expr, part: Expr = 0) -> Expr:
         column = tirx.min(panel * width + n, contraction.columns - 1)  # results past the last are never stored
         k = row % words * pack + part
         index, exists = contraction.weight(g, row // words, k, column)
         in_a_tap = padded_depth == contraction.taps * words or row < contraction.taps * words
-        in_depth = contraction.depth % pack == 0 or k < contraction.depth
+        in_depth = contraction.depth == words * pack or k < contraction.depth
         return guarded(all_of(exists, in_a_tap, in_depth), operands.read(0, *index))
 
     return element
@@ -90,12 +90,14 @@ def source_words(operands: Operands) -> Element:
     """The source in words, for one that has another type, channels far apart, or a depth that no word divides."""
     problem, dot = operands.kernel.problem, _dot(operands)
     depth, pack, kind = contraction_of(problem).depth, dots.DOTS[dot].pack, dots.source_value(problem, dot)
-    words, bits, math = ceil_div(depth, pack), 32 // pack, operands.math(lambda value: value)
+    words, bits, math = dots.DOTS[dot].words(depth), 32 // pack, operands.math(lambda value: value)
 
     def part(index: tuple[Expr, ...], nth: int) -> Expr:
         k = index[-1] % words * pack + nth
         exists = (words - 1) * pack + nth < depth or k < depth
         value = guarded(exists, operands.read(0, *index[:-1], index[-1] // words * depth + k))
+        if pack == 1:
+            return math.to_bits(value)
         return (convert(narrow(value, kind, math), "int32") & (2**bits - 1)) << nth * bits
 
     return lambda *index: functools.reduce(operator.or_, [part(index, nth) for nth in range(min(pack, depth))])

@@ -104,7 +104,7 @@ class Gpu(Backend):
 
     def contract(self, contraction: Contraction, config: Config, factors: Factors, sink: Sink) -> None:
         assert isinstance(config, GpuConfig)
-        (WarpNest if config.dot == "mma" else Nest)(contraction, config, factors, sink).emit()
+        (WarpNest if config.uses_tensor_cores else Nest)(contraction, config, factors, sink).emit()
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return default.schedule(function, self.target)

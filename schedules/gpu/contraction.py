@@ -11,14 +11,16 @@ A thread's rows and vectors are interleaved with its neighbours', so that a warp
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 
 from tvm import tirx
 
 from schedules.backend import Factors, Sink
 from schedules.definitions.contraction import Contraction
 from schedules.dots import sums_type
-from schedules.gpu.opencl import VECTOR, barrier, lane, load_aligned, pack, work_groups
+from schedules.gpu.opencl import VECTOR, as_type, barrier, lane, load_aligned, pack, work_groups
 from schedules.indexing import Expr, all_of, ceil_div, guarded, lanes_of, round_up, unravel
 from schedules.kernel import GpuConfig
 from schedules.storage import widen
@@ -28,14 +30,23 @@ Sum = tuple[Expr, Expr, Expr]  # a row and a vector of the work-group's tile, an
 
 
 def _pitch(config: GpuConfig) -> int:
-    """Vectors in a staged row of the input: odd, so that consecutive rows fall in different banks."""
-    return config.depth_step // VECTOR | 1
+    """Vectors in a staged row of the input, so that the rows that a warp reads at once fall in different banks.
+
+    A thread reads one vector of each row, or with tensor cores four threads read four.
+    """
+    return config.depth_step // VECTOR | (4 if config.uses_tensor_cores else 1)
+
+
+def _weights_place(config: GpuConfig, vector: Expr) -> Expr:
+    """Where a vector of a step's weights is staged. With tensor cores, threads read rows that are four apart."""
+    start = config.m0 * config.threads[0] * _pitch(config)
+    return start + vector + (vector // config.panel if config.uses_tensor_cores else 0)
 
 
 def local_floats(config: GpuConfig) -> int:
     """The local memory of a work-group. Staging and the final sum take turns in it."""
     height, slices = config.m0 * config.threads[0], config.threads[2]
-    staging = height * _pitch(config) * VECTOR + config.depth_step * config.panel if config.staged else 0
+    staging = VECTOR * _weights_place(config, config.depth_step * config.panel // VECTOR) if config.staged else 0
     return max(staging, slices * height * config.panel if slices > 1 else 0)
 
 
@@ -45,6 +56,7 @@ class Nest:
         self.source, self.weights, self.rows = factors.source, factors.weights, factors.table or contraction.row
         self.lanes = min(config.n0, VECTOR)
         self.height, self.width = config.m0 * config.threads[0], config.panel // self.lanes  # of a work-group's tile
+        self.word = "int32" if config.dot else "float32"  # the type of the operands, and of local memory
         self.size = math.prod(config.threads)
         self.depth = round_up(contraction.taps * contraction.depth, config.depth_step)
 
@@ -57,7 +69,7 @@ class Nest:
             self.first_row, self.first_column = block * self.height, panel * config.panel
             self.panel_start = let((self.group * panels + panel) * (self.depth * config.panel), "panel")
             if size := local_floats(config) // self.lanes:
-                self.local = Array.allocate("local", size, self.lanes, "shared", sums_type(config.dot))
+                self.local = Array.allocate("local", size, self.lanes, "shared", self.word)
             for row, vector, value in self._totals(self._sums()):
                 self._finish(row, vector, value)
 
@@ -133,14 +145,17 @@ class Nest:
             parts.append(let(self._load_source(offset + k * contraction.step, lanes, exists)))
         return pack(parts)
 
-    def _multiply_staged(self, tile: Tile) -> None:
-        """The next step's operands travel to registers while this step's are multiplied."""
-        k0, step_depth, pitch = self.config.k0, self.config.depth_step, _pitch(self.config)
-        per_row, weights_start = step_depth // VECTOR, self.height * pitch
+    def _stages(self) -> Iterator[Expr]:
+        """Covers the steps, with each one's operands in local memory. The next one's travel to registers meanwhile.
+
+        Yields the position at which they start there.
+        """
+        step_depth, pitch = self.config.depth_step, _pitch(self.config)
+        per_row = step_depth // VECTOR
         inputs, weights = list(self._shares(self.height * per_row)), list(self._shares(step_depth * self.width))
         places = [(i // per_row * pitch + i % per_row, needed) for i, needed in inputs]
-        places += [(weights_start + i, needed) for i, needed in weights]
-        in_flight = Array.allocate("in_flight", len(places), VECTOR, dtype=sums_type(self.config.dot))
+        places += [(_weights_place(self.config, i), needed) for i, needed in weights]
+        in_flight = Array.allocate("in_flight", len(places), VECTOR, dtype=self.word)
 
         def fetch(step: Expr) -> None:
             for slot, (i, needed) in enumerate(inputs):
@@ -161,14 +176,21 @@ class Nest:
             if steps > 1:
                 with when(step + 1 < steps):
                     fetch(step + 1)
-            for offset in range(0, k0, VECTOR):
-                k = self.slice * k0 + offset
-                self._step(
-                    tile,
-                    [self.local[row * pitch + k // VECTOR] for row in self.own_rows],
-                    lambda i, vector, k=k: self.local[weights_start + (k + i) * self.width + vector],  # type: ignore[misc]
-                )
+            yield 0
             barrier()
+
+    def _staged_input(self, row: Expr, k: Expr) -> Expr:
+        return self.local[row * _pitch(self.config) + k // VECTOR]
+
+    def _staged_weights(self, k: Expr, vector: Expr) -> Expr:
+        return self.local[_weights_place(self.config, k * self.width + vector)]
+
+    def _multiply_staged(self, tile: Tile) -> None:
+        for _ in self._stages():
+            for offset in range(0, self.config.k0, VECTOR):
+                k = self.slice * self.config.k0 + offset
+                values = [self._staged_input(row, k) for row in self.own_rows]
+                self._step(tile, values, lambda i, vector, k=k: self._staged_weights(k + i, vector))  # type: ignore[misc]
 
     def _totals(self, own: Sequence[Sum]) -> Iterator[Sum]:
         """Yields the whole sums that this thread is to finish."""
@@ -177,14 +199,12 @@ class Nest:
             yield from own
             return
         for row, vector, value in own:
-            self.local[self.slice * area + row * self.width + vector] = value
+            self.local[self.slice * area + row * self.width + vector] = as_type(value, self.word)
         barrier()
         for i, needed in self._shares(area):
             with when(needed):
-                total = self.local[i]
-                for part in range(1, slices):
-                    total = total + self.local[part * area + i]
-                yield i // self.width, i % self.width, let(total, "total")
+                parts = [as_type(self.local[part * area + i], sums_type(self.config.dot)) for part in range(slices)]
+                yield i // self.width, i % self.width, let(reduce(operator.add, parts), "total")
 
     def _finish(self, row: Expr, vector: Expr, value: Expr) -> None:
         contraction = self.contraction

@@ -31,32 +31,49 @@ int dot_s16(int sum, int values, int weights) {
   int2 products = convert_int2(as_short2(values)) * convert_int2(as_short2(weights));
   return sum + products.x + products.y;
 }""",
-    # Without tensor cores the warp's threads swap their parts through local memory, so that any device can check it.
-    "mma": """
-float4 mma(__local int* shared, float4 sums, int a0, int a1, int a2, int a3, int b0, int b1) {
+}
+
+
+def _mma(name: str, instruction: str, product: str) -> str:
+    """Without tensor cores the warp's threads swap their parts through local memory, so that any device can check it.
+
+    `product` multiplies the words at `a` and `b`. The first barrier is there because TVM may give that memory to
+    the staged operands too.
+    """
+    return f"""
+float4 {name}(__local void* exchange, float4 sums, int a0, int a1, int a2, int a3, int b0, int b1) {{
+  float c[4] = {{sums.x, sums.y, sums.z, sums.w}};
 #if NVIDIA_SM >= 80
-  float c0 = sums.x, c1 = sums.y, c2 = sums.z, c3 = sums.w;
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
-  return (float4)(c0, c1, c2, c3);
+  asm("mma.sync.aligned.{instruction} {{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 #else
   int thread = get_local_id(0);
+  __local int* shared = exchange;
+  barrier(CLK_LOCAL_MEM_FENCE);
   vstore3((int3)(a0, a1, a2), 2 * thread, shared);
   vstore3((int3)(a3, b0, b1), 2 * thread + 1, shared);
   barrier(CLK_LOCAL_MEM_FENCE);
-  __local const half* rows = (__local const half*)(shared + thread / 4 * 24);
-  __local const half* columns = (__local const half*)(shared + thread / 32 * 192 + thread % 4 * 48);
-  for (int k = 0; k < 16; ++k) {
-    int at = k / 4 * 12 + k % 2, part = k % 4 / 2;
-    float2 a = (float2)(vload_half(at + 4 * part, rows), vload_half(at + 4 * part + 2, rows));
-    float2 b = (float2)(vload_half(at + 2 * part + 8, columns), vload_half(at + 2 * part + 56, columns));
-    sums += a.xxyy * b.xyxy;
-  }
+  for (int k = 0; k < 8; ++k) {{
+    for (int i = 0; i < 4; ++i) {{
+      __local const int* a = shared + thread / 4 * 24 + k / 2 * 6 + k % 2 * 2 + i / 2;
+      __local const int* b = shared + thread / 32 * 192 + thread % 4 * 48 + i % 2 * 24 + k / 2 * 6 + 4 + k % 2;
+      c[i] += {product};
+    }}
+  }}
   barrier(CLK_LOCAL_MEM_FENCE);
-  return sums;
 #endif
-}""",
-}
+  return (float4)(c[0], c[1], c[2], c[3]);
+}}"""
+
+
+_DEFINITIONS["mma"] = _mma(
+    "mma",
+    "m16n8k16.row.col.f32.f16.f16.f32",
+    "dot(vload_half2(0, (__local const half*)a), vload_half2(0, (__local const half*)b))",
+)
+_DEFINITIONS["mma_tf32"] = _mma(
+    "mma_tf32", "m16n8k8.row.col.f32.tf32.tf32.f32", "as_float(*a & ~0x1FFF) * as_float(*b & ~0x1FFF)"
+)
 
 
 def _accesses(dtype: str, lanes: int) -> dict[str, str]:

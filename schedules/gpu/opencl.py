@@ -40,6 +40,14 @@ def _held_as(dtype: str) -> str:
     return "float32" if dtype == "float16" else dtype
 
 
+def as_type(value: Expr, dtype: str) -> Expr:
+    """The same bits."""
+    lanes = lanes_of(value)
+    if str(value.ty.dtype) == vector_type(lanes, dtype):
+        return value
+    return tirx.call_pure_extern(vector_type(lanes, dtype), f"as_{C_TYPES[dtype]}{lanes}", value)
+
+
 def pack(values: Sequence[Expr]) -> Expr:
     """A vector of scalars."""
     dtype, lanes = str(values[0].ty.dtype), len(values)

@@ -1,11 +1,12 @@
 """The micro-kernel for NVIDIA's tensor cores, within the loop nest of `schedules.gpu.contraction`.
 
-A warp is 8 rows of 4 threads, and one instruction multiplies 16 rows by 8 columns over 16 halves, each thread holding
+A warp is 8 rows of 4 threads, and one instruction multiplies 16 rows by 8 columns over 8 words, each thread holding
 parts of the operands. Which positions of the reduction and which columns those parts are is ours to choose. So each
-thread loads whole vectors from global memory, with nothing staged, and ends with whole vectors of adjacent columns.
+thread loads whole vectors, from global memory or staged, and ends with whole vectors of adjacent columns.
 """
 
 import itertools
+from collections.abc import Iterator
 
 from tvm import tirx
 
@@ -21,30 +22,44 @@ EXCHANGE = 6  # words of local memory for each thread, where the instruction is 
 
 
 class WarpNest(Nest):
+    def _steps(self) -> Iterator[Expr]:
+        with loop(self.depth // self.config.depth_step, "step") as step:
+            yield step * self.config.depth_step
+
     def _sums(self) -> list[Sum]:
         config, (down, across, slices) = self.config, self.config.threads
         warps = (slices, down // WARP[0], across // WARP[1])
         self.slice, warp_row, warp_column, g, t = (let(digit) for digit in unravel(self.thread, (*warps, *WARP)))
         rows = [warp_row * WARP[0] + g + m * down for m in range(config.m0)]
         blocks = [(warp_column + b * warps[2]) * WARP[0] for b in range(config.n0 // COLUMNS)]  # in vectors
-        exchange = Array.allocate("exchange", self.size * EXCHANGE, scope="shared", dtype="int32")
+        exchange = Array.allocate("exchange", self.size * EXCHANGE // VECTOR, VECTOR, "shared", self.word)
         # For each pair of rows, each block and each lane of its vectors: two rows of two columns.
         tile = Tile(len(rows) // 2, len(blocks) * VECTOR, VECTOR)
 
-        def load(k: Expr) -> tuple[list[Expr], list[list[Expr]]]:
-            starts = [
-                self.panel_start + (k + i) * config.panel + (g // 2 + g % 2 * WARP[1]) * VECTOR for i in range(VECTOR)
-            ]
-            weights = [[self._load(self.weights, start + b * VECTOR, VECTOR) for start in starts] for b in blocks]
-            return [self._fetch_input(row, k) for row in rows], [[let(w, "w") for w in block] for block in weights]
+        def load_weights(k: Expr, vector: Expr) -> Expr:
+            return self._load(self.weights, self.panel_start + k * config.panel + vector * VECTOR, VECTOR)
 
-        with loop(self.depth // config.depth_step, "step") as step:
-            first = step * config.depth_step + self.slice * config.k0 + t * VECTOR
-            for values, weights in [load(let(first + k, "k")) for k in range(0, config.k0, CHUNK)]:
+        def load(k: Expr) -> tuple[list[Expr], list[list[Expr]]]:
+            inputs, weights = (
+                (self._staged_input, self._staged_weights) if config.staged else (self._fetch_input, load_weights)
+            )
+            own = g // 2 + g % 2 * WARP[1]
+            return (
+                [let(inputs(row, k), "a") for row in rows],
+                [[let(weights(k + i, own + block), "w") for i in range(VECTOR)] for block in blocks],
+            )
+
+        for start in self._stages() if config.staged else self._steps():
+            first = start + self.slice * config.k0 + t * VECTOR
+            chunks = (load(let(first + k, "k")) for k in range(0, config.k0, CHUNK))
+            # The wait for global memory is long, so all of a step's loads go first.
+            for values, weights in chunks if config.staged else list(chunks):
                 for i, pair, v in itertools.product((0, 2), range(tile.rows), range(tile.vectors)):
                     a = [lane(values[2 * pair + m], word) for word in (i, i + 1) for m in (0, 1)]
                     b = [lane(weights[v // VECTOR][word], v % VECTOR) for word in (i, i + 1)]
-                    tile[pair, v] = tirx.call_extern("float32x4", "mma", exchange.address(0), tile[pair, v], *a, *b)
+                    tile[pair, v] = tirx.call_extern(
+                        "float32x4", config.dot, exchange.address(0), tile[pair, v], *a, *b
+                    )
         return [
             (
                 row,

@@ -36,6 +36,10 @@ class Quantization:
     zero: int = 0
     scale: float = 1.0
 
+    def level_range(self, dtype: str) -> tuple[int, int]:
+        """What the type can hold, less the zero point."""
+        return np.iinfo(dtype).min - self.zero, np.iinfo(dtype).max - self.zero
+
 
 @dataclass(frozen=True)
 class TensorInfo:
@@ -56,12 +60,6 @@ class TensorInfo:
     def buffer_dtype(self) -> str:
         """NumPy has no bfloat16."""
         return "uint16" if self.dtype == "bfloat16" else self.dtype
-
-    @property
-    def level_range(self) -> tuple[int, int]:
-        """Of a quantised tensor: what its type can hold, less the zero point."""
-        assert self.quantization
-        return np.iinfo(self.dtype).min - self.quantization.zero, np.iinfo(self.dtype).max - self.quantization.zero
 
     @property
     def type_name(self) -> str:

@@ -46,7 +46,7 @@ def test_a_board_runs_integers_and_halves():
     net = Net()
     x, wide = net.input(1, 3, 9, 7), net.input(1, 20, 5, 6)
     layers = [net.conv(x, 3, 9), net.conv(wide, 20, 13), net.conv(wide, 20, 20, group=20)]
-    layers.append(net.MatMul(net.input(3, 10), net.random(10, 7)))
+    layers += [net.MatMul(net.input(3, 10), net.random(10, 7)), net.conv(net.input(1, 32, 11, 12), 32, 32)]
     floats = net.model(*layers)
     integers = quantized(floats, "qdq")
     scales = {tensor.name: numpy_helper.to_array(tensor) for tensor in integers.graph.initializer}
@@ -54,7 +54,8 @@ def test_a_board_runs_integers_and_halves():
     with emulated_board() as board, closing(Site.parse(board.address, None, None).connect()) as link:
         for cpu, dot in [("cortex-a76", "s8s8"), ("cortex-a53", "s16")]:
             compiled = acl.compile(integers, cpu)
-            assert [group["config"].get("dot") for group in compiled.plan["groups"]].count(dot) == 3
+            assert [group["config"].get("dot") for group in compiled.plan["groups"]].count(dot) == 4
+            assert ("winograd" in [group["method"] for group in compiled.plan["groups"]]) == (dot == "s16")
             results = RemoteModel(link, compiled, None, None).run(net.feeds)
             for name, expected in zip(layers, oracle(integers, net.feeds), strict=True):
                 assert np.abs(np.rint((results[name] - expected) / steps[name])).max() <= 1

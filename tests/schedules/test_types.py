@@ -42,10 +42,18 @@ def test_each_gpu_has_tiles_for_halves(gpu):
         ("direct", 35, 8, 68, GpuConfig(2, 8, 16, (16, 8, 1))),
     ],
 )
-def test_tensor_cores(method, pixels, depth, outputs, config):
-    config = replace(config, dot="mma")
+@pytest.mark.parametrize("staged", [False, True])
+def test_tensor_cores(method, pixels, depth, outputs, config, staged):
+    config = replace(config, dot="mma", staged=staged)
     workload = check_half_conv("nvidia", method, (1, 1, pixels, depth), outputs, (1, 3), config, padding=(0, 1, 0, 1))
     assert "mma.sync" in workload.source()
+
+
+@pytest.mark.parametrize(("method", "depth", "groups"), [("direct", 3, 1), ("indirect", 4, 2), ("gemm", 5, 2)])
+def test_tensor_cores_on_channels_that_are_no_whole_vector(method, depth, groups):
+    config, window = GpuConfig(2, 8, 16, (8, 4, 1), True, dot="mma_tf32"), {"stride": (2, 2), "padding": SAME}
+    workload = check_half_conv("nvidia", method, (1, 7, 9, depth * groups), 18, (3, 3), config, groups=groups, **window)
+    assert "f32.tf32.tf32.f32" in workload.source()
 
 
 @pytest.mark.parametrize("channels", [3, 16, 20])
@@ -157,5 +165,7 @@ def test_types_are_refused_by_name():
         with pytest.raises(acl.Error, match=cause):
             graph.add_tensor((4,), "int8", **settings_)
     conv = graph.add_op_conv2d(image, graph.add_tensor((8, 3, 3, 8), "int8", scale=0.1))
-    with pytest.raises(acl.Error, match=r"winograd accepts floats.*quantised uint8"):
+    with pytest.raises(acl.Error, match=r"in integers winograd needs .* a multiple of 16 output channels"):
         graph.force_conv2d_method(conv, "winograd")
+    with pytest.raises(acl.Error, match="on a GPU winograd accepts floats, not quantised uint8"):
+        check_integer_conv("opencl", "winograd", (1, 8, 8, 8), 16)

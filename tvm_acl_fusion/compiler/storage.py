@@ -83,6 +83,11 @@ class _Storage:
         further = [self.readers_of(step.binding.var) for step in self.moves[source]]
         return [*self.readers[source], *itertools.chain(*further)]
 
+    def is_weights(self, name: str) -> bool:
+        """Whether it is read only as the second of two operands."""
+        views, readers = self.names[self.sources[name]], self.readers_of(self.sources[name])
+        return all([operand in views for operand in node.tensors] == [False, True] for _, node in readers)
+
     def move(self, old: Expr, new: Expr, dtype: str, quantization: Quantization | None = None) -> None:
         """From now on a tensor, its views and its rearrangements are read from `new`."""
         for view in self.names.pop(old, []):
@@ -111,7 +116,9 @@ def _drop_widening_casts(storage: _Storage) -> None:
             continue
         info, source = storage.tensors[node.tensors[0]], storage.sources[node.tensors[0]]
         is_small = info.dtype == "int16" and is_constant(source) and np.abs(data_of(source), dtype=int).max() <= 255
-        if info == TensorInfo(info.shape, info.dtype) and (is_small or info.dtype in ("float16", "int8", "uint8")):
+        # Only weights may need nine bits: kernels count on an image having at most 256 codes.
+        is_narrow = info.dtype in ("float16", "int8", "uint8") or (is_small and storage.is_weights(node.output))
+        if info == TensorInfo(info.shape, info.dtype) and is_narrow:
             storage.move(
                 storage.sources[node.output], source, info.dtype, None if info.dtype == "float16" else Quantization()
             )

@@ -126,7 +126,7 @@ def gpu_for(device: Device) -> GpuTarget:
         work_group=min(target.work_group, 1 << (device.work_group.bit_length() - 1)),
         local_memory=target.local_memory if device.local_memory >= target.local_memory else 0,
         cores=device.compute_units,
-        dots=tuple(dot for dot in target.dots if dot != "mma" or device.capability >= _MMA_CAPABILITY),
+        dots=tuple(x for x in target.dots if x not in targets.TENSOR_CORE_DOTS or device.capability >= _MMA_CAPABILITY),
     )
 
 

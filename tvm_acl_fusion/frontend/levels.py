@@ -10,13 +10,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import relax
 
+from schedules.vocabulary import Quantization
 from tvm_acl_fusion.frontend.operators.elementwise import clamp
 from tvm_acl_fusion.frontend.primitives import broadcasts_to, transpose
 from tvm_acl_fusion.frontend.tensor import Affine, Levels, Tensor, apply, cast, constant, derive
-
-
-def _bounds(dtype: str, zero: int) -> tuple[int, int]:
-    return np.iinfo(dtype).min - zero, np.iinfo(dtype).max - zero
 
 
 def _rounded(x: Tensor, bounds: tuple[int, int]) -> Tensor:
@@ -38,7 +35,7 @@ def zero_of(codes: Tensor) -> int | None:
 
 def to_codes(x: Tensor, zero: int, dtype: str) -> Tensor:
     """The 8-bit tensor whose levels are nearest to `x`. Mostly only its note is read, and it is never computed."""
-    levels = _rounded(x, _bounds(dtype, zero))
+    levels = _rounded(x, Quantization(zero).level_range(dtype))
     codes = cast(_plus(levels, zero), dtype)
     if codes.array is None:
         codes.affine = Affine(levels, np.array(1), np.array(zero))
@@ -47,7 +44,7 @@ def to_codes(x: Tensor, zero: int, dtype: str) -> Tensor:
 
 def from_codes(codes: Tensor, zero: int) -> Tensor:
     """The levels of any 8-bit tensor."""
-    bounds = _bounds(codes.dtype, zero)
+    bounds = Quantization(zero).level_range(codes.dtype)
     if codes.affine:
         return _rounded(_plus(codes.affine.whole, int(codes.affine.offset) - zero), bounds)
     levels = _rounded(cast(codes, "float32") - zero if zero else cast(codes, "float32"), bounds)

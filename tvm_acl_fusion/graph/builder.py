@@ -221,11 +221,11 @@ class OperatorGraph:
     ) -> OpTensor:
         """round(src / scale) + zero_point, saturated to int8 or uint8."""
         dtype = getattr(dtype, "__name__", str(dtype))
-        zero, limits = _quantization("quantize", dtype, scale, zero_point).zero, np.iinfo(dtype)
+        codes = _quantization("quantize", dtype, scale, zero_point)
         for graph in (self._copy(), self):  # the copy first, so that a refusal leaves nothing behind
             ratio = graph.add_op_elementwise("div", src, scale)
-            levels = graph.add_op_elementwise("clamp", ratio, limits.min - zero, limits.max - zero)
-            shifted = graph.add_op_elementwise_add(graph.add_op_elementwise("round", levels), zero)
+            levels = graph.add_op_elementwise("clamp", ratio, *codes.level_range(dtype))
+            shifted = graph.add_op_elementwise_add(graph.add_op_elementwise("round", levels), codes.zero)
             result = graph.add_op_cast(shifted, dtype, dst=dst)
         return result
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from schedules.configs import check_choice, default_config, default_method
 from schedules.kernel import Config, Kernel, Problem
-from schedules.methods import plan
+from schedules.methods import check_method, plan
 from schedules.targets import Target
 from schedules.vocabulary import MAX_ELEMENTS, Elementwise, Epilogue, Literal, Node, Step, TensorInfo
 from tvm_acl_fusion.errors import GraphError
@@ -38,6 +38,8 @@ def choose(
     problem = problem_of(nodes[0], tensors)
     if not method and (found := tuned(problem)) and not check_choice(problem, *found, target):
         return Group(tuple(nodes), tuple(outputs), *found, tuned=True)
+    if method and (declined := check_method(problem, method, target)):
+        raise GraphError(f"{nodes[0].op.name}: {declined.reason}")
     method = method or default_method(problem, target)
     return Group(tuple(nodes), tuple(outputs), method, default_config(problem, method, target))
 
@@ -47,7 +49,7 @@ def _value_to_store(name: str, nodes: Sequence[Node], info: TensorInfo) -> str:
     if info.quantization:
         makers = {node.output: node for node in nodes}
         name = makers[name].tensors[0]
-        if makers[name].inputs[1:] == tuple(map(Literal.of, info.level_range)):
+        if makers[name].inputs[1:] == tuple(map(Literal.of, info.quantization.level_range(info.dtype))):
             name = makers[name].tensors[0]
     return name
 

@@ -1,0 +1,133 @@
+"""The matrices of Winograd's method, and the arithmetic that applies them: in float32, or exactly in integers."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import reduce
+
+from numpy.polynomial.polynomial import polyfromroots
+from tvm import tirx
+
+from schedules import dots
+from schedules.indexing import Expr, filled, lanes_of
+from schedules.keep import keep
+from schedules.kernel import Problem
+from schedules.math import Math
+from schedules.storage import levels, scaled, widen
+from schedules.tir import let, vector_type
+from schedules.vocabulary import TensorInfo
+
+Matrix = Sequence[Sequence[float]]
+
+# By patch size, the points to interpolate at, beside ∞.
+_POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2)}
+_FLOAT_POINTS = _POINTS | {4: (0, 0.75, -0.75, 1.5, -1.5)}  # a third of the error of the usual ±1 and ±2
+_INTEGER_POINTS = _POINTS | {4: (0, 1, -1, 2, -0.5)}  # the usual ones would cost six bits of each sum, and not two
+
+DEEPEST_IN_INTEGERS = 2**31 // (4 * 9 * 255**2)  # input channels, so that four times any sum fits int32
+
+
+def _matrices(points: Sequence[float]) -> tuple[Matrix, Matrix, Matrix]:
+    """Bᵀ, G and Aᵀ.
+
+    For each point, Bᵀ has the polynomial that vanishes at all the others, G the filter's value over that
+    polynomial's, and Aᵀ its powers.
+    """
+    patch = len(points) - 1
+    return (
+        [*([*polyfromroots([q for q in points if q != p]), 0] for p in points), list(polyfromroots(points))],
+        [*([p**power / math.prod(p - q for q in points if q != p) for power in range(3)] for p in points), [0, 0, 1]],
+        [[*(p**power for p in points), power == patch - 1] for power in range(patch)],
+    )
+
+
+def _terms(coefficients: Sequence[float], values: Sequence[Expr]) -> list[tuple[float, Expr]]:
+    """One with the coefficient 1 goes first, so that each other is one add or one FMA."""
+    return sorted(((c, value) for c, value in zip(coefficients, values, strict=True) if c), key=lambda t: t[0] != 1)
+
+
+class Floats:
+    """float32 for any input, because the transforms magnify rounding errors."""
+
+    dtype = "float32"  # of the words in the middle
+    pack = 1  # input channels in a word
+
+    def __init__(self, patch: int) -> None:
+        self.inputs, self.weights, self.outputs = _matrices(_FLOAT_POINTS[patch])
+
+    def read(self, stored: Expr, info: TensorInfo, math: Math) -> Expr:
+        return widen(stored, info, math)
+
+    def combine(self, coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
+        lanes, dtype = lanes_of(values[0]), str(values[0].ty.dtype.with_lanes(1))
+        (c, first), *others = _terms(coefficients, values)
+        total = first if c == 1 else first * filled(c, lanes, dtype)
+        for c, value in others:
+            total = total + value if c == 1 else total - value if c == -1 else value * filled(c, lanes, dtype) + total
+        return let(keep(total))
+
+    def words(self, values: Expr) -> Expr:
+        return values
+
+    def product(self, i: int, j: int, sums: Expr) -> Expr:
+        """What the output's transform takes for the sums at this point."""
+        return sums
+
+    def combine_products(self, coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
+        return self.combine(coefficients, values)
+
+    def result(self, value: Expr, problem: Problem, math: Math) -> Expr:
+        return value
+
+
+def _whole(rows: Matrix) -> tuple[list[list[int]], list[Fraction]]:
+    """Each row as the smallest whole numbers in the same proportion, and the factors that give the rows back."""
+    exact = [[Fraction(float(x)).limit_denominator(1000) for x in row] for row in rows]
+    factors = [Fraction(math.gcd(*(x.numerator for x in r)), math.lcm(*(x.denominator for x in r))) for r in exact]
+    return [[int(x / factor) for x in row] for row, factor in zip(exact, factors, strict=True)], factors
+
+
+def wrapping_sum(total: Expr, value: Expr, factor: int = 1) -> Expr:
+    """total + value × factor, modulo 2³². TIR's own operators may assume that nothing overflows."""
+    return tirx.call_pure_extern(value.ty, "wrapping_sum", total, value, filled(factor, lanes_of(value), "int32"))
+
+
+class Integers(Floats):
+    """The same sums as the direct method's, to the last bit.
+
+    With whole matrices, transformed 8-bit codes fit int16. From the products on, all is modulo 2³², where dividing by
+    an odd number is multiplying by its inverse. The even part of the denominators is 4, so four times the sum comes
+    out, and that fits int32.
+    """
+
+    dtype = "int32"
+    pack = 2
+
+    def __init__(self, patch: int) -> None:
+        inputs, weights, outputs = _matrices(_INTEGER_POINTS[patch])
+        whole, factors = zip(*map(_whole, (inputs, weights, list(zip(*outputs, strict=True)))), strict=True)
+        self.inputs, self.weights, self.outputs = whole[0], whole[1], list(zip(*whole[2], strict=True))
+        self._factors = [2 * math.prod(of_a_point) for of_a_point in zip(*factors, strict=True)]
+
+    def read(self, stored: Expr, info: TensorInfo, math: Math) -> Expr:
+        return levels(stored, info, "int16")
+
+    def words(self, values: Expr) -> Expr:
+        return tirx.reinterpret(vector_type(lanes_of(values) // self.pack, self.dtype), values)
+
+    def product(self, i: int, j: int, sums: Expr) -> Expr:
+        ratio = self._factors[i] * self._factors[j]
+        factor = ratio.numerator * pow(ratio.denominator, -1, 2**32)
+        return self.combine_products([(factor + 2**31) % 2**32 - 2**31], [sums])
+
+    def combine_products(self, coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
+        zero = filled(0, lanes_of(values[0]), self.dtype)
+        terms = _terms(coefficients, values)
+        return let(reduce(lambda total, term: wrapping_sum(total, term[1], int(term[0])), terms, zero))
+
+    def result(self, value: Expr, problem: Problem, math: Math) -> Expr:
+        return scaled(value >> 2, dots.scale_of(problem), math)
+
+
+def arithmetic(problem: Problem, patch: int) -> Floats:
+    return Integers(patch) if dots.is_integer(problem) else Floats(patch)
