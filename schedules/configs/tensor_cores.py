@@ -14,7 +14,8 @@ from schedules.kernel import GpuConfig
 from schedules.targets import GpuTarget
 from schedules.vocabulary import Declined
 
-# Costs in cycles of one core: a least-squares fit to 3,300 timed kernels on an H100. Pairs are without staging and with.
+# Costs in cycles of one core: a least-squares fit to 3,300 timed kernels on an H100.
+# Pairs are without staging and with it.
 _STEP = 378, 162  # the wait for memory that no other group hides
 _LOAD = 8.2, 4.9  # one vector for a warp
 _WORD = 0.0084, 0.048  # from the distant cache

@@ -1,7 +1,8 @@
 """What cannot be converted faithfully is refused, by node name and quickly."""
 
+import cProfile
 import os
-import time
+import pstats
 
 import numpy as np
 import onnx
@@ -87,16 +88,14 @@ def test_graph_limits():
         import_model(endless)
 
 
-def test_import_time_is_linear_in_depth():
-    def seconds(model):
-        start = time.process_time()
-        import_model(model)
-        return time.process_time() - start
+def test_importing_takes_steps_in_proportion_to_the_depth():
+    def calls(model):
+        with cProfile.Profile() as profile:
+            import_model(model)
+        return pstats.Stats(profile).total_calls
 
-    shallow, deep = chain(200), chain(2000)
-    ratio = min(seconds(deep) for _ in range(3)) / np.median([seconds(shallow) for _ in range(5)])
-    print(f"ten times as deep takes {ratio:.1f} times as long")
-    assert ratio < 12
+    deep = calls(chain(2000))
+    assert deep < 10.5 * calls(chain(200))
 
 
 def test_damaged_files_end_in_a_result_or_an_error():
