@@ -66,6 +66,11 @@ def lanes_of(value: Expr) -> int:
     return len(value) if isinstance(value, tuple) else int(value.ty.dtype.lanes)
 
 
+def adjacent(start: Expr, lanes: int) -> Expr:
+    """The index of so many values from `start` on."""
+    return start if lanes == 1 else tirx.Ramp(tirx.convert(start), 1, lanes)
+
+
 def filled(value: Expr, lanes: int, dtype: str = "float32") -> Expr:
     """A scalar in each of `lanes` lanes. A Python number takes the type `dtype`."""
     if isinstance(value, int | float):

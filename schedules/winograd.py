@@ -11,7 +11,7 @@ from tvm import tirx
 from schedules.backend import Backend, Factors, Sink
 from schedules.definitions.contraction import MatrixProduct, pixel_offset, window_axes
 from schedules.definitions.winograd import Matrix, arithmetic
-from schedules.indexing import Expr, all_of, ceil_div, guarded, unravel, within
+from schedules.indexing import Expr, adjacent, all_of, ceil_div, guarded, unravel, within
 from schedules.kernel import Kernel, Problem
 from schedules.targets import CACHE_LINE
 from schedules.tir import Argument, let, when
@@ -68,8 +68,7 @@ def transform_weights(kernel: Kernel, backend: Backend, arguments: Sequence[Argu
     (columns, _, _, depth), strides, pack = weights.info.shape, weights.info.strides, numbers.pack
     for row, column, lanes, _ in backend.points(panels * padded_depth, [width]):
         panel, word = unravel(row, (panels, padded_depth))
-        first = tirx.convert((panel * width + column) * pack)
-        values = first if lanes * pack == 1 else tirx.Ramp(first, 1, lanes * pack)
+        values = adjacent(tirx.convert((panel * width + column) * pack), lanes * pack)
         n, k = tirx.min(values // pack, columns - 1), word if pack == 1 else word * pack + values % pack
         exists = padded_depth * pack == depth or k < depth
         offsets = [[pixel_offset(weights.info, 0, r, s) + k * strides[3] for s in range(3)] for r in range(3)]

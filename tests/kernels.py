@@ -8,6 +8,7 @@ import reference
 from oracle import assert_close
 
 import tvm_acl_fusion as acl
+from schedules.kernel import GpuConfig
 from tvm_acl_fusion.graph import lowering
 from tvm_acl_fusion.runtime.opencl.devices import find_device
 
@@ -174,6 +175,10 @@ def main(target):
         check_half_conv(target, None, (1, 5, 7, depth), depth, padding=SAME, groups=depth)
         check_integer_conv(target, None, (1, 5, 7, depth), 20, source=("int8", 9), padding=SAME)
         check_integer_conv(target, None, (1, 5, 7, depth), depth, source=("int8", 9), padding=SAME, groups=depth)
+    for dot, depth in [("mma", 8), ("mma_tf32", 3)] * (target == "nvidia"):
+        for slices in (1, 2):
+            config = GpuConfig(2, 8, 16, (8, 4, slices), staged=True, dot=dot)
+            check_half_conv(target, "direct", (1, 3, 7, depth), 20, (slices**2, 3), config, padding=SAME)
     check_conv_transpose(target, (1, 4, 5, 8), 6, (3, 3), stride=(2, 2), padding=SAME)
     check_matmul(target, (1, 300), (300, 10))
     check_matmul(target, (2, 5, 9), (2, 9, 7), constant=False)

@@ -61,10 +61,10 @@ def config(problem: Problem, method: str, target: GpuTarget) -> GpuConfig:
     if dot in TENSOR_CORE_DOTS:
         words = multiplied(problem, method, dot=dot)
         tiles = tensor_cores.ranked(words, dot, target)[0]
-        copying = 0 if holds_words(problem, dot) else _moving([problem.inputs[0], words.source], target)
-        if not copying or tensor_cores.cycles(words, tiles, target) + copying < _cycles(
-            contraction_of(problem), target
-        ):
+        if holds_words(problem, dot):
+            return tiles
+        with_a_copy = tensor_cores.cycles(words, tiles, target) + _moving([problem.inputs[0], words.source], target)
+        if with_a_copy < _cycles(contraction_of(problem), target):
             return tiles
         dot = ""
     contraction = multiplied(problem, method, patch, dot)

@@ -14,7 +14,7 @@ from schedules.cpu.rows import row_spans, vectors, window_rows
 from schedules.definitions.contraction import Axis, Contraction
 from schedules.dots import DOTS
 from schedules.epilogue import evaluate
-from schedules.indexing import Expr, filled, lanes_of, unravel
+from schedules.indexing import Expr, adjacent, filled, lanes_of, unravel
 from schedules.kernel import Config, CpuConfig, Kernel
 from schedules.math import PolynomialMath
 from schedules.storage import narrow
@@ -37,7 +37,7 @@ class Cpu(Backend):
 
     def store(self, tensor: Argument, offset: Expr, value: Expr) -> None:
         lanes = lanes_of(value)
-        index = offset if lanes == 1 else tirx.Ramp(tirx.convert(offset), 1, lanes)
+        index = adjacent(offset, lanes)
         has_an_instruction = tensor.info.dtype == "bfloat16" and lanes == self.target.lanes
         tensor[index] = dots.to_bfloat(value) if has_an_instruction else narrow(value, tensor.info, self.math(let))
 

@@ -16,7 +16,7 @@ from tvm import ir, tirx
 from schedules.backend import Factors, Sink
 from schedules.cpu.rows import padding_rows, row_spans, window_rows
 from schedules.definitions.contraction import Contraction, Convolution, pixel_offset
-from schedules.indexing import Expr, ceil_div, unravel
+from schedules.indexing import Expr, adjacent, ceil_div, divisors, unravel
 from schedules.kernel import CpuConfig
 from schedules.storage import widen
 from schedules.targets import CACHE_LINE
@@ -33,6 +33,11 @@ define ptr @choose_pointer(i1 %condition, ptr %yes, ptr %no) {
   ret ptr %chosen
 }
 """
+
+
+_WIDENED = 128  # values of each row
+
+_Reader = Callable[[Expr, int], Expr]  # so many values of one row of the input, from the k-th on
 
 
 def prefetch(array: Array, index: Expr) -> None:
@@ -93,7 +98,7 @@ class Nest:
             for span in row_spans(width, self.config.m0):
                 tile = self._tile(span.length, work)
                 word = tirx.const(self.factors.padding, "int32")
-                padding = dict.fromkeys(range(span.length) if self.factors.padding else (), lambda k, word=word: word)
+                padding = dict.fromkeys(range(span.length) if self.factors.padding else (), lambda *_, word=word: word)
                 pixels_by_tap = [
                     [m for m in range(span.length) if span.reads(m * width.stride + s * width.dilation)]
                     for s in range(width.kernel)
@@ -133,25 +138,22 @@ class Nest:
                     ahead = start + depth * n0 + inner * (depth * self._prefetch_step)
                     yield _Work(group, tile, panel * n0, width, start, ahead)
 
-    def _reader(self, offset: Expr, exists: Expr = True) -> Callable[[Expr], Expr]:
-        """Reads the k-th value of one row of the input."""
+    def _reader(self, offset: Expr, exists: Expr = True) -> _Reader:
         source, step, offset = self.factors.source, self.contraction.step, let(offset, "row")
         if exists is True:
-            return lambda k: self.sink.backend.load(source, offset + k * step, 1)
+            return lambda k, lanes: self.sink.backend.load(source, offset + k * step, lanes)
         assert self.factors.zeros
         exists, inside = let(tirx.convert(exists), "exists"), source.address(offset)
         operands = [ir.StringImm("choose_pointer"), exists, inside, self.factors.zeros.address(0)]
         pointer = let(ir.Call("tirx.call_pure_extern", operands, ret_ty=inside.ty), "pointer")
         row = Array.at("values", pointer, self.contraction.depth * step, source.info.buffer_dtype)
         stride = 1 if step == 1 else let(tirx.Select(exists, step, 0))
-        return lambda k: widen(row[k * stride], source.info, self.sink.backend.math(let))
+        return lambda k, lanes: widen(row[adjacent(k * stride, lanes)], source.info, self.sink.backend.math(let))
 
-    def _multiply(
-        self, tile: Tile, work: _Work, first: Expr, depth: int, readers: Mapping[int, Callable[[Expr], Expr]]
-    ) -> None:
+    def _multiply(self, tile: Tile, work: _Work, first: Expr, depth: int, readers: Mapping[int, _Reader]) -> None:
         if not readers:
             return
-        with loop(depth, "k") as k:
+        for k, read in self._steps(depth, readers):
             start = work.panel_start + (first + k) * self.config.n0
             weights = [
                 let(self.sink.backend.load(self.factors.weights, start + v * self.lanes, self.lanes), "w")
@@ -159,8 +161,27 @@ class Nest:
             ]
             if self._prefetch_step:
                 prefetch(self.factors.weights, work.prefetch_start + (first + k) * self._prefetch_step)
-            for m, read in readers.items():
-                tile.accumulate(m, read(k), weights)
+            for m in readers:
+                tile.accumulate(m, read(m), weights)
+
+    def _steps(self, depth: int, readers: Mapping[int, _Reader]) -> Iterator[tuple[Expr, Callable[[int], Expr]]]:
+        """Covers the depth: each position, and a way to read each row's value there.
+
+        Halves are widened a few vectors at a time onto the stack, because one by one they would hold up the FMAs.
+        """
+        lanes = math.gcd(depth, self.lanes)
+        if self.factors.source.info.dtype != "float16" or self.contraction.step > 1 or lanes < 4:
+            with loop(depth, "k") as k:
+                yield k, lambda m: readers[m](k, 1)
+            return
+        chunk = lanes * divisors(depth // lanes, _WIDENED // lanes)[-1]
+        widened = Array.allocate("widened", (max(readers) + 1) * chunk)
+        with loop(depth // chunk, "chunk") as nth:
+            with loop(chunk // lanes, "vector") as vector:
+                for m, read in readers.items():
+                    widened[adjacent(m * chunk + vector * lanes, lanes)] = read(nth * chunk + vector * lanes, lanes)
+            with loop(chunk, "k") as k:
+                yield nth * chunk + k, lambda m: widened[m * chunk + k]
 
     def _finish(self, tile: Tile, work: _Work, first_row: Expr) -> None:
         for m in range(tile.rows):

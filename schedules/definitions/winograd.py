@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from functools import reduce
+from functools import cache, reduce
 
 from numpy.polynomial.polynomial import polyfromroots
 from tvm import tirx
@@ -27,6 +27,7 @@ _INTEGER_POINTS = _POINTS | {4: (0, 1, -1, 2, -0.5)}  # the usual ones would cos
 DEEPEST_IN_INTEGERS = 2**31 // (4 * 9 * 255**2)  # input channels, so that four times any sum fits int32
 
 
+@cache
 def _matrices(points: Sequence[float]) -> tuple[Matrix, Matrix, Matrix]:
     """Bᵀ, G and Aᵀ.
 

@@ -21,6 +21,11 @@ def test_half_convs(where, method):
     check_half_conv(where, method, (2, 5, 7, 12), 20, padding=SAME)
 
 
+@pytest.mark.parametrize(("method", "depth"), [("direct", 6), ("direct", 144), ("indirect", 24), ("indirect", 256)])
+def test_halves_are_widened_in_chunks(method, depth):
+    check_half_conv("cpu", method, (1, 3, 9, 2 * depth), 40, padding=SAME, groups=2)
+
+
 def test_winograd_gathers_many_half_weights_in_vectors():
     check_half_conv("mali-g710", "winograd", (1, 5, 5, 64), 64, padding=SAME)
 

@@ -97,9 +97,11 @@ class Campaign:
             layer = min(layers, key=lambda x: (x.finals, -x.seconds / (len(x.history.latest) + len(x.taken) + 2)))
             holder, challengers = layer.best, self._pick(layer)
             if layer.is_visited and not challengers:
-                layer.is_done = not layer.taken  # those under way may be the next runners-up
-                self._changed.notify_all()
-                self._changed.wait(0.2 * bool(layer.taken))
+                if layer.taken:  # they may be the next runners-up
+                    self._changed.wait(0.2)
+                else:
+                    layer.is_done = True
+                    self._changed.notify_all()
                 return
             standing = layer.history.latest.get(holder)
             ratio = (standing and standing.ratio) or 1.0
