@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from oracle import Net, residual_block
 from rpc.servers import Server, tracked
@@ -23,6 +24,7 @@ from tvm_acl_fusion.tuning.layers import layer_seconds
 from tvm_acl_fusion.tuning.records import Choice
 from tvm_acl_fusion.tuning.search import propose, runners_up, standings
 from tvm_acl_fusion.tuning.tuner import open_job
+from tvm_acl_fusion.tuning.whole_model import Timing
 
 
 def test_through_a_server(target, tmp_path, monkeypatch):
@@ -102,6 +104,16 @@ def test_a_winner_that_harms_the_model_is_withdrawn(slow_default, in_the_model, 
     assert m0_by_status(path, "withdrawn") == [faults.HONEST]
     assert why in lines(path)[-1]["note"]
     assert check_tuned(model, feeds, "cpu", path)["groups"][0]["config"]["m0"] == 8
+
+
+@pytest.mark.parametrize(("slower", "withdrawn"), [(1.02, []), (1.1, [faults.HONEST])])
+def test_noise_in_a_faster_model_withdraws_nothing(slow_default, slower, withdrawn, tmp_path, monkeypatch):
+    def time_models(link, models, *others):
+        return [Timing(1, [1], 0, {"y": np.ones(1)}), Timing(0.9, [slower], 0, {"y": np.ones(1)})][: len(models)]
+
+    monkeypatch.setattr("tvm_acl_fusion.tuning.tuner.time_models", time_models)
+    acl.tune(one_conv()[0], records=tmp_path / "r.jsonl", budget=BUDGET)
+    assert m0_by_status(tmp_path / "r.jsonl", "withdrawn") == withdrawn
 
 
 def test_trials_follow_the_cost_and_end_with_the_budget(tmp_path, monkeypatch):

@@ -27,6 +27,9 @@ from tvm_acl_fusion.tuning.records import Choice, RecordsPath, Status
 from tvm_acl_fusion.tuning.trials import Trials
 from tvm_acl_fusion.tuning.whole_model import Timing, time_models
 
+# One kernel differs by about this much between two loads of a model, so less does not overturn a layer's races.
+_CLEARLY_SLOWER = 1.04
+
 log = logging.getLogger(__package__)
 
 
@@ -172,9 +175,9 @@ def _settle(job: Job, first: dict[Layer, Choice], deadline: float) -> tuple[Timi
         if not agree:
             why = "the whole model's outputs change with it"
             break
-        times = zip(job.layers, before.layers, after.layers, strict=True)
-        slower = [layer for layer, old, new in times if layer in changed and new > old]
         is_faster, has_time = after.seconds < before.seconds, time.monotonic() + job.check_seconds < deadline
+        times, limit = zip(job.layers, before.layers, after.layers, strict=True), _CLEARLY_SLOWER if is_faster else 1
+        slower = [layer for layer, old, new in times if layer in changed and new > old * limit]
         if is_faster and (is_last or not slower or not has_time):
             return before, after
         withdraw(slower, "it is slower inside the model")

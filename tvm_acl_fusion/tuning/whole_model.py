@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tvm_acl_fusion.measuring import random_inputs
 from tvm_acl_fusion.rpc.link import Link
@@ -12,7 +13,7 @@ from tvm_acl_fusion.rpc.remote import RemoteModel
 from tvm_acl_fusion.runtime.compiled import CompiledModel
 from tvm_acl_fusion.tuning.layers import Layer, layer_seconds
 
-_TURNS = 3  # of the profile; the latency gets five times as many
+_FEWEST_TURNS, _MOST_TURNS = 3, 15
 _MOST_RUNS = 2000
 
 
@@ -22,6 +23,13 @@ class Timing:
     layers: list[float]  # the seconds of each
     launch_seconds: float  # what a run takes beside its kernels, for each kernel
     outputs: Mapping[str, np.ndarray]
+
+
+def _paired(samples: ArrayLike) -> np.ndarray:
+    """From times by turn and model, each model's: the first one's median, times the median ratio within a turn."""
+    times = np.asarray(samples)
+    first = np.maximum(times[:, :1], 1e-12)  # a layer that no run needs takes no time
+    return np.asarray(np.median(first, 0) * np.median(times / first, 0))
 
 
 def time_models(
@@ -39,15 +47,18 @@ def time_models(
     once = loaded[0].latency(0)
     seconds = min(seconds, _MOST_RUNS * once)
     runs = int(seconds / 2 / once)
-    turns = min(max(runs // 2, _TURNS), 5 * _TURNS)
-    latencies = [[model.latency(seconds / 2 / turns) for model in loaded] for _ in range(turns)]
-    profiles = [[model.profile(min(runs // _TURNS + 1, 30)) for model in loaded] for _ in range(_TURNS)]
-    first = statistics.median(turn[0] for turn in latencies)
+    turns = min(max(runs // 2, _FEWEST_TURNS), _MOST_TURNS)
+    latencies = _paired([[model.latency(seconds / 2 / turns) for model in loaded] for _ in range(turns)])
+    profiles = [[model.profile(min(runs // turns + 1, 10)) for model in loaded] for _ in range(turns)]
+    by_layer = _paired(
+        [
+            [layer_seconds(layers, model.plan, times) for model, times in zip(models, turn, strict=True)]
+            for turn in profiles
+        ]
+    )
     timings = []
-    for place, model in enumerate(models):
-        latency = first * statistics.median(turn[place] / turn[0] for turn in latencies)
-        by_layer = np.min([layer_seconds(layers, model.plan, turn[place]) for turn in profiles], 0)
+    for place, latency in enumerate(latencies.tolist()):
         busy = statistics.median(sum(kernel.seconds for kernel in turn[place]) for turn in profiles)
         launch_seconds = max(latency - busy, 0) / max(len(profiles[0][place]), 1)
-        timings.append(Timing(latency, by_layer.tolist(), launch_seconds, outputs[place]))
+        timings.append(Timing(latency, by_layer[place].tolist(), launch_seconds, outputs[place]))
     return timings
