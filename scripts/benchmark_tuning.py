@@ -1,4 +1,4 @@
-"""Measures the tuner, for the figures in docs/tuning.md. All four parts take about 16 minutes on two cores.
+"""Measures the tuner, for the figures in docs/tuning.md. All four parts take about 17 minutes on two cores.
 
     model         tunes the model through a `serve` on loopback
     bad           tunes it again, from a default of one vector in a tile and no Winograd (CPU only)
@@ -9,6 +9,7 @@ With no model, it takes the ResNet-50 of `tvm-acl-fusion demo`.
 """
 
 import argparse
+import itertools
 import json
 import logging
 import multiprocessing
@@ -45,6 +46,7 @@ from tvm_acl_fusion.tuning.records import Choice, histories
 from tvm_acl_fusion.tuning.tuner import Job, open_job
 
 PARTS = ("model", "bad", "exhaustive", "metaschedule")
+TURNS = 21  # of the last races of the exhaustive search
 
 
 def tune_afresh(model: onnx.ModelProto, options: argparse.Namespace, records: Path) -> None:
@@ -85,29 +87,44 @@ def race(job: Job, layer: Layer, holder: Choice, others: Sequence[Choice]) -> di
     return {choice: outcome for results in batches for choice, outcome in results.items() if not outcome.fault}
 
 
-def duel(job: Job, layer: Layer, holder: Choice, other: Choice, repeats: int) -> tuple[float, float]:
-    """The holder's seconds, and the other's time over the holder's."""
-    races = [race(job, layer, holder, [other] * (other != holder)) for _ in range(repeats)]
-    return statistics.median(r[holder].seconds for r in races), statistics.median(r[other].relative for r in races)
+def duel(job: Job, layer: Layer, holder: Choice, other: Choice) -> Outcome:
+    """The other's outcome."""
+    return race(job, layer, holder, [other] * (other != holder))[other]
+
+
+def finalists(job: Job, layer: Layer, limit: int | None) -> tuple[list[Choice], int]:
+    """The five fastest of all its candidates, and how many those are."""
+    space, size = [choice for choice in layer.space if choice != layer.default][:limit], 12
+    times = {layer.default: 1.0}
+    for start in range(0, len(space), size):
+        results = race(job, layer, layer.default, space[start : start + size])
+        times |= {choice: outcome.relative for choice, outcome in results.items()}
+    return sorted(times, key=times.__getitem__)[:5], len(times)
 
 
 def search_exhaustively(model: onnx.ModelProto, options: argparse.Namespace, files: dict[str, Path]) -> None:
+    """The finalists and the tuner's choices all meet the default, by turns, as other load changes which is fastest."""
     files = {name: path for name, path in files.items() if path.exists()}
-    rows = []
     with open_job(model, options.target, options.folder / "none.jsonl", Site(), device=options.device) as job:
-        for layer in sampled(job.layers):
-            space, size = [choice for choice in layer.space if choice != layer.default][: options.limit], 12
-            times = {layer.default: 1.0}
-            for start in range(0, len(space), size):
-                results = race(job, layer, layer.default, space[start : start + size])
-                times |= {choice: outcome.relative for choice, outcome in results.items()}
-            finalists = sorted(times, key=times.__getitem__)[:5]
-            best = min(finalists, key=lambda choice: duel(job, layer, finalists[0], choice, 2)[1])
-            found = [winners(path, job.machine)(layer.problem) for path in files.values()]
-            duels = [choice and duel(job, layer, best, choice, 5) for choice in [layer.default, *found]]
-            microseconds = statistics.median(result[0] for result in duels if result) * 1e6
-            gaps = [f"{result[1] - 1:+.1%}" if result else "no record" for result in duels]
-            rows.append([layer, len(times), f"{microseconds:.1f}", *gaps, best])
+        layers = sampled(job.layers)
+        searched = {layer: finalists(job, layer, options.limit) for layer in layers}
+        found = {layer: [winners(path, job.machine)(layer.problem) for path in files.values()] for layer in layers}
+        duels: dict[Layer, dict[Choice, list[Outcome]]] = {
+            layer: {Choice(*choice): [] for choice in [layer.default, *searched[layer][0], *found[layer]] if choice}
+            for layer in layers
+        }
+        for _, layer in itertools.product(range(TURNS), layers):
+            for choice, outcomes in duels[layer].items():
+                outcomes.append(duel(job, layer, layer.default, choice))
+    rows = []
+    for layer in layers:
+        times = {choice: statistics.median(x.relative for x in outcomes) for choice, outcomes in duels[layer].items()}
+        best = min(times, key=times.__getitem__)
+        microseconds = statistics.median(outcome.seconds for outcome in duels[layer][best]) * 1e6
+        gaps = [
+            f"{times[Choice(*x)] / times[best] - 1:+.1%}" if x else "no record" for x in [layer.default, *found[layer]]
+        ]
+        rows.append([layer, searched[layer][1], f"{microseconds:.1f}", *gaps, best])
     console.print_table(["layer", ">candidates", ">best µs", ">default", *(f">{name}" for name in files), "best"], rows)
 
 

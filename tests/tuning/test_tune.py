@@ -106,10 +106,16 @@ def test_a_winner_that_harms_the_model_is_withdrawn(slow_default, in_the_model, 
     assert check_tuned(model, feeds, "cpu", path)["groups"][0]["config"]["m0"] == 8
 
 
-@pytest.mark.parametrize(("slower", "withdrawn"), [(1.02, []), (1.1, [faults.HONEST])])
-def test_noise_in_a_faster_model_withdraws_nothing(slow_default, slower, withdrawn, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("as_first", "as_second", "withdrawn"), [(1.02, 1.02, []), (1, 1.1, []), (1.1, 1.1, [faults.HONEST])]
+)
+def test_noise_in_a_faster_model_withdraws_nothing(slow_default, as_first, as_second, withdrawn, tmp_path, monkeypatch):
     def time_models(link, models, *others):
-        return [Timing(1, [1], 0, {"y": np.ones(1)}), Timing(0.9, [slower], 0, {"y": np.ones(1)})][: len(models)]
+        are_tuned = [model.plan["groups"][0]["config"]["m0"] == faults.HONEST for model in models]
+        times = [
+            (0.9, [x]) if is_tuned else (1, [1]) for is_tuned, x in zip(are_tuned, (as_first, as_second), strict=False)
+        ]
+        return [Timing(*pair, 0, {"y": np.ones(1)}) for pair in times]
 
     monkeypatch.setattr("tvm_acl_fusion.tuning.tuner.time_models", time_models)
     acl.tune(one_conv()[0], records=tmp_path / "r.jsonl", budget=BUDGET)

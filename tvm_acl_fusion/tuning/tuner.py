@@ -162,24 +162,32 @@ def _settle(job: Job, first: dict[Layer, Choice], deadline: float) -> tuple[Timi
             if layer.best != first[layer] and first[layer] in layer.history.kept():  # the default had overtaken it
                 job.ledger.write(layer, [job.ledger.record(layer, layer.default, Status.WITHDRAWN, note=why)])
 
+    def slower_among(layers: Sequence[Layer], before: Timing, after: Timing, limit: float) -> list[Layer]:
+        times = zip(job.layers, before.layers, after.layers, strict=True)
+        return [layer for layer, old, new in times if layer in layers and new > old * limit]
+
     before, why = job.timing, ""
     for is_last in (False, True):
         if not (changed := [layer for layer in job.layers if layer.best != first[layer]]):
             return before, before
         try:
-            before, after = job.time([job.model, job.compile()])
-            agree = job.agree(before, after)
+            before, after = job.time([job.model, tuned := job.compile()])
+            if not job.agree(before, after):
+                why = "the whole model's outputs change with it"
+                break
+            slower = slower_among(changed, before, after, 1)
+            if after.seconds < before.seconds:
+                if is_last or time.monotonic() + 1.5 * job.check_seconds > deadline:
+                    return before, after
+                # Where a load puts the weights matters too, so a layer must also lose when the models swap places.
+                if slower := slower_among(slower, before, after, _CLEARLY_SLOWER):
+                    new, old = job.time([tuned, job.model])
+                    slower = slower_among(slower, old, new, _CLEARLY_SLOWER)
+                if not slower:
+                    return before, after
         except (Lost, ModelError, TargetError) as error:
             why = f"the whole model fails with it: {error}"
             break
-        if not agree:
-            why = "the whole model's outputs change with it"
-            break
-        is_faster, has_time = after.seconds < before.seconds, time.monotonic() + job.check_seconds < deadline
-        times, limit = zip(job.layers, before.layers, after.layers, strict=True), _CLEARLY_SLOWER if is_faster else 1
-        slower = [layer for layer, old, new in times if layer in changed and new > old * limit]
-        if is_faster and (is_last or not slower or not has_time):
-            return before, after
         withdraw(slower, "it is slower inside the model")
     withdraw(changed, why := why or "the whole model is no faster with it")
     log.warning("Withdrew every new winner: %s", why.replace("with it", "with them"))
@@ -234,8 +242,8 @@ def tune(
         progress=progress,
     ) as job:
         first = {layer: layer.best for layer in job.layers}
-        # Time for the last check, and in a long run for a second, without the winners that failed the first.
-        reserve = job.check_seconds * (2.3 if job.check_seconds < budget / 8 else 1.2)
+        # Time for the last check, and in a long run to confirm it and to check again without those that failed.
+        reserve = job.check_seconds * (2.7 if job.check_seconds < budget / 8 else 1.2)
         campaign = Campaign(job.layers, job.trials, job.ledger, deadline - reserve)
         campaign.run(progress)
         before, after = _settle(job, first, deadline)
