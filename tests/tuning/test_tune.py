@@ -83,8 +83,15 @@ def test_it_finds_the_winner_and_resumes(slow_default, tmp_path, monkeypatch):
     assert check_tuned(model, feeds, "cpu", path)["groups"][0]["config"]["m0"] == faults.HONEST
 
     only_m0(monkeypatch, 2, faults.HONEST, 3, 4)
-    known = len(lines(path))
+    known, run, raced = len(lines(path)), trials.Trials.run, []
+
+    def run_and_note(self, layer, holder, challengers, go_on):
+        raced.append([choice.config.m0 for choice in challengers])
+        return run(self, layer, holder, challengers, go_on)
+
+    monkeypatch.setattr(trials.Trials, "run", run_and_note)
     assert "m0=1 " in acl.tune(model, records=path, budget=BUDGET).layers[0].choice
+    assert raced[0] == [8, 4]  # the record must beat the default again
     assert [line["choices"][0]["config"]["m0"] for line in lines(path)[known:]] == [4]
 
 
@@ -186,6 +193,23 @@ def test_one_lucky_race_does_not_decide(lucky_race, tmp_path, monkeypatch):
         Campaign(job.layers, job.trials, job.ledger, time.monotonic() + BUDGET).run(lambda step: None)
     assert m0_by_status(path, "kept") == ([8, 1] if lucky_race else [8, 3, 1])
     assert acl.compile(model, records=path).plan["groups"][0]["config"]["m0"] == 1
+
+
+def test_only_close_runners_up_race_again_and_not_for_ever(tmp_path, monkeypatch):
+    close, hopeless, failing = 1, 2, 3
+    only_m0(monkeypatch, close, hopeless, failing)
+    entered, times = Counter(), {8: 1, close: 1.02, hopeless: 1.4, failing: 1.01}
+
+    def run(self, layer, holder, challengers, go_on):
+        entered.update(choice.config.m0 for choice in challengers)
+        results = {choice: trials.Outcome("", 1, times[choice.config.m0]) for choice in [holder, *challengers]}
+        if entered[failing] > 1:  # only after it has become a runner-up
+            results |= {choice: trials.Outcome("wrong") for choice in challengers if choice.config.m0 == failing}
+        yield results
+
+    monkeypatch.setattr(trials.Trials, "run", run)
+    acl.tune(one_conv()[0], records=tmp_path / "r.jsonl", budget=BUDGET)
+    assert entered == {close: 9, hopeless: 1, failing: 2}  # its first race and eight finals
 
 
 def test_a_model_with_nothing_to_tune(tmp_path):
