@@ -1,6 +1,6 @@
 """Exports the networks that the benchmark and the model check use, as ONNX files.
 
-    python scripts/export_models.py [--folder models] [--random-weights] [NAME[@8x3x97x131] ...]
+    python scripts/export_models.py [--folder models] [--random-weights] [--free] [--torchscript] [NAME[@8x3x97x131] ...]
 
 Needs the `export` extra. The timm classifiers get their pretrained weights from huggingface.co,
 unless --random-weights is given; the other networks always get seeded random weights.
@@ -129,6 +129,33 @@ class SsdHeads(nn.Module):
         return tuple(self.ssd.head(list(self.ssd.backbone(x).values())).values())
 
 
+class DetectorWithNms(Detector):
+    """Decodes the boxes of the first image, and keeps the best of each class. A row is a box, a score and a class."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = super().forward(x)[0].T
+        scores, classes = rows[:, 64:].sigmoid().max(1)
+        sides = rows[:, :64].unflatten(1, (4, 16)).softmax(2) @ torch.arange(16.0)
+        centres = torch.stack([torch.arange(rows.shape[0]) % 40, torch.arange(rows.shape[0]) // 40], 1)
+        boxes = torch.cat([centres - sides[:, :2], centres + sides[:, 2:]], 1)
+        found = torch.cat([boxes, scores[:, None], classes[:, None].float()], 1)[scores > 0.8]
+        return found[torchvision.ops.nms(found[:, :4] + 1000 * found[:, 5:], found[:, 4], 0.45)[:300]]
+
+
+class Detections(nn.Module):
+    """One of torchvision's detectors, whole: the boxes, scores and labels of the first image."""
+
+    def __init__(self, name: str, **settings: float) -> None:
+        super().__init__()
+        self.model = getattr(torchvision.models.detection, name)(weights_backbone=None, **settings)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        if self.training:  # only the batch norms' statistics are wanted
+            return tuple(self.model.backbone(self.model.transform.normalize(x)).values())
+        (found,) = self.model([x[0]])
+        return found["boxes"], found["scores"], found["labels"]
+
+
 # Name: (constructor, input height and width).
 OTHERS: dict[str, tuple[Callable[[], nn.Module], int]] = {
     "fcn_resnet50": (lambda: torchvision.models.segmentation.fcn_resnet50(weights_backbone=None), 224),
@@ -136,6 +163,12 @@ OTHERS: dict[str, tuple[Callable[[], nn.Module], int]] = {
     "unet": (UNet, 256),
     "detector": (Detector, 320),
     "resnext50": (torchvision.models.resnext50_32x4d, 224),
+}
+ON_REQUEST: dict[str, tuple[Callable[[], nn.Module], int]] = {
+    "vit_small": (lambda: timm.create_model("vit_small_patch16_224"), 224),
+    "detector_nms": (DetectorWithNms, 320),
+    "ssdlite_whole": (lambda: Detections("ssdlite320_mobilenet_v3_large", score_thresh=0.02), 320),
+    "fasterrcnn": (lambda: Detections("fasterrcnn_mobilenet_v3_large_320_fpn", box_score_thresh=0.015), 320),
 }
 
 
@@ -158,18 +191,34 @@ def make_network(name: str, pretrained: bool) -> tuple[nn.Module, int]:
     if name in CLASSIFIERS:
         network, size = timm.create_model(CLASSIFIERS[name], pretrained=pretrained), 224
     else:
-        network, size, pretrained = OTHERS[name][0](), OTHERS[name][1], False
+        make, size = (OTHERS | ON_REQUEST)[name]
+        network, pretrained = make(), False
     if not pretrained:
         randomise(network, size)
     return network.eval(), size
 
 
-def export(request: str, folder: Path, pretrained: bool) -> Path:
+def export(request: str, folder: Path, pretrained: bool, free: bool = False, torchscript: bool = False) -> Path:
     name, _, sizes = request.partition("@")
     network, size = make_network(name, pretrained)
     example = torch.randn([int(part) for part in sizes.split("x")] if sizes else [1, 3, size, size])
     path = folder / f"{request}.onnx"
-    torch.onnx.export(network, (example,), path, input_names=["input"], external_data=False, verbose=False)
+    axes = {0: "batch"} if name == "vit_small" else {0: "batch", 2: "height", 3: "width"}
+    if isinstance(network, Detections | DetectorWithNms):
+        del axes[0]
+    elif free and len(example) == 1:
+        example = example.repeat(2, 1, 1, 1)  # torch.export would take a size of 1 for a constant
+    settings = {"dynamic_axes": {"input": axes}} if torchscript else {"dynamic_shapes": (axes,)}
+    torch.onnx.export(
+        network,
+        (example,),
+        path,
+        input_names=["input"],
+        dynamo=not torchscript,
+        external_data=False,
+        verbose=False,
+        **(settings if free else {}),
+    )
     return path
 
 
@@ -178,12 +227,14 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join([*CLASSIFIERS, *OTHERS])}")
     parser.add_argument("--folder", type=Path, default=Path("models"))
     parser.add_argument("--random-weights", action="store_true")
+    parser.add_argument("--free", action="store_true", help="leave the batch, height and width free where they can be")
+    parser.add_argument("--torchscript", action="store_true", help="use the older exporter, as whole detectors need")
     arguments = parser.parse_args()
-    if unknown := {name.partition("@")[0] for name in arguments.names} - {*CLASSIFIERS, *OTHERS}:
+    if unknown := {name.partition("@")[0] for name in arguments.names} - {*CLASSIFIERS, *OTHERS, *ON_REQUEST}:
         parser.error(f"unknown networks: {', '.join(sorted(unknown))}")
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.names or [*CLASSIFIERS, *OTHERS]:
-        print(export(name, arguments.folder, not arguments.random_weights))
+        print(export(name, arguments.folder, not arguments.random_weights, arguments.free, arguments.torchscript))
 
 
 if __name__ == "__main__":
