@@ -1,5 +1,5 @@
-# Builds the OpenCL runtime and the thread pool. They link to neither OpenCL nor TVM: the driver is opened at run time,
-# and TVM's symbols are found in the process that loads them.
+# Builds the OpenCL runtime, the thread pool and the built-ins of the VM. They link to neither OpenCL nor TVM: the driver
+# is opened at run time, and the symbols of TVM are found in the process that loads them.
 cmake_minimum_required(VERSION 3.18)
 project(tvm_acl_fusion LANGUAGES CXX)
 
@@ -29,3 +29,4 @@ endfunction()
 add_runtime_library(acl_opencl tvm_acl_fusion/runtime/opencl driver.cc device_api.cc program.cc module.cc)
 target_compile_definitions(acl_opencl PRIVATE ACL_BUILT_FOR="${BUILT_FOR}")
 add_runtime_library(acl_threads tvm_acl_fusion/runtime thread_pool.cc)
+add_runtime_library(acl_builtins tvm_acl_fusion/runtime builtins.cc)

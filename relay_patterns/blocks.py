@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from tvm import ir, relax, tirx
+from tvm import ir, relax
 from tvm.relax.dpl import DFPattern
 
-from tvm_acl_fusion.schedules.ops import Shape
+from tvm_acl_fusion.schedules.ops import Shape, from_tir, is_symbolic, to_tir
 
 Expr = Any  # a Relax expression
 
@@ -20,17 +20,32 @@ def op_name(expr: Expr) -> str | None:
 
 
 def shape_of(expr: Expr) -> Shape | None:
-    """None unless it is a tensor whose sizes are all known."""
+    """None unless it is a tensor whose sizes are all known, as numbers or as symbols."""
     shape = expr.ty.shape if isinstance(expr.ty, relax.TensorType) else None
-    if not isinstance(shape, relax.ShapeExpr) or not all(isinstance(size, tirx.IntImm) for size in shape.values):
-        return None
-    return ints(shape.values)
+    return tuple(map(from_tir, shape.values)) if isinstance(shape, relax.ShapeExpr) else None
 
 
-def static_shape(expr: Expr) -> Shape:
+def known_shape(expr: Expr) -> Shape:
     shape = shape_of(expr)
     assert shape is not None
     return shape
+
+
+def shape_expr(shape: Shape) -> relax.ShapeExpr:
+    return relax.ShapeExpr(list(map(to_tir, shape)))
+
+
+def tensor_of(shape: Shape, dtype: str) -> relax.TensorType:
+    return relax.TensorType(shape_expr(shape), dtype)
+
+
+def has_symbolic_shape(expr: Expr) -> bool:
+    return is_symbolic(*shape_of(expr) or ())
+
+
+def with_type(call: Expr, ty: ir.Type) -> Expr:
+    """Relax would infer a symbolic size in a form of its own, and later fail to prove it equal to ours."""
+    return ir.Call(call.op, call.args, call.attrs, call.ty_args, call.span, ret_ty=ty)
 
 
 def tensor_shapes(call: Expr) -> list[Shape | None]:
@@ -101,9 +116,15 @@ def is_output(var: relax.Var) -> bool:
     return not isinstance(var, relax.DataflowVar)
 
 
-def dataflow_blocks(module: ir.IRModule) -> list[relax.DataflowBlock]:
-    functions = [function for _, function in module.functions_items() if isinstance(function, relax.Function)]
-    return [block for function in functions for block in function.body.blocks if isinstance(block, relax.DataflowBlock)]
+def relax_functions(module: ir.IRModule) -> list[tuple[ir.GlobalVar, relax.Function]]:
+    """In the order of their names."""
+    return [(name, function) for name, function in module.functions_items() if isinstance(function, relax.Function)]
+
+
+def dataflow_blocks(module: ir.IRModule) -> list[tuple[str, relax.DataflowBlock]]:
+    """Each with the name of its function."""
+    blocks = [(name.name_hint, block) for name, function in relax_functions(module) for block in function.body.blocks]
+    return [(name, block) for name, block in blocks if isinstance(block, relax.DataflowBlock)]
 
 
 def map_blocks(
@@ -129,18 +150,19 @@ class Writer:
 
     def __init__(self) -> None:
         self.values: dict[relax.Var, Expr] = {}
-        self._bindings: list[relax.Binding] = []
+        self.bindings: list[relax.Binding] = []
         self._normalize: Callable[[Expr], Expr] = relax.BlockBuilder().normalize
 
     def emit(self, expr: Expr, var: relax.Var | None = None) -> relax.Var:
         """Binds `expr`, whose arguments must be variables or constants, to `var` or to a new variable."""
-        value = self._normalize(expr)
+        keeps_type = var is not None and op_name(expr) and has_symbolic_shape(var)
+        value = with_type(expr, var.ty) if var is not None and keeps_type else self._normalize(expr)
         var = relax.DataflowVar("v", value.ty) if var is None else var
         self.keep(relax.VarBinding(var, value))
         return var
 
     def keep(self, binding: relax.Binding) -> None:
-        self._bindings.append(binding)
+        self.bindings.append(binding)
         if isinstance(binding, relax.VarBinding):
             self.values[binding.var] = binding.value
 
@@ -163,7 +185,7 @@ class Writer:
         """The block, less the bindings that nothing reads."""
         needed: set[relax.Var] = set()
         kept = []
-        for binding in reversed(self._bindings):
+        for binding in reversed(self.bindings):
             if binding.var in needed or is_output(binding.var) or isinstance(binding, relax.MatchCast):
                 needed.update(reads(binding))
                 kept.append(binding)

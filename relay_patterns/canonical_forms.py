@@ -16,6 +16,7 @@ from tvm_acl_fusion.relay_patterns.blocks import (
     count_uses,
     data_of,
     dtype_of,
+    has_symbolic_shape,
     ints,
     is_constant,
     is_float,
@@ -26,9 +27,11 @@ from tvm_acl_fusion.relay_patterns.blocks import (
     traced,
     with_args,
 )
+from tvm_acl_fusion.schedules.ops import is_symbolic
 
 RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten")
 _MOST_PARTS = 48  # of one concat
+_MOST_SYMBOLIC_PARTS = 12  # their sizes are arguments too
 
 _WEIGHTS, _BIAS, _CONSTANT = is_const(), is_const(), is_const()
 _CONV = is_op("relax.nn.conv2d")(wildcard(), _WEIGHTS)
@@ -70,7 +73,7 @@ class _Rewriter(Writer):
 
 
 def _fold_rearrangement(writer: _Rewriter, call: Expr, match: Match) -> Expr | None:
-    if (shape := shape_of(call)) is None:
+    if (shape := shape_of(call)) is None or is_symbolic(*shape):
         return None
     cast = writer.value_of(call.args[0])
     is_cast = op_name(cast) in ("astype", "dequantize") and all(shape_of(x) == () for x in cast.args[1:])
@@ -184,6 +187,8 @@ def _take_field(writer: _Rewriter, item: Expr, match: Match) -> Expr | None:
     call = writer.value_of(item.tuple_value)
     if op_name(call) == "split" and shape_of(item) is not None and (shape := shape_of(call.args[0])):
         axis = call.attrs.axis % len(shape)
+        if is_symbolic(shape[axis]):
+            return None
         sizes = [int(field.shape.values[axis]) for field in call.ty.fields[: item.index + 1]]
         return traced(R.strided_slice(call.args[0], [axis], [sum(sizes[:-1])], [sum(sizes)]), call)
     if op_name(call) != "nn.batch_norm" or item.index != 0 or call.attrs.training:
@@ -202,9 +207,10 @@ def _take_field(writer: _Rewriter, item: Expr, match: Match) -> Expr | None:
 def _concat_in_parts(writer: _Rewriter, call: Expr, match: Match) -> Expr | None:
     """OpenCL promises a kernel only 128 arguments."""
     parts = list(call.args[0].fields) if isinstance(call.args[0], ir.Tuple) else []
-    if len(parts) <= _MOST_PARTS or call.attrs.axis is None:
+    most = _MOST_SYMBOLIC_PARTS if has_symbolic_shape(call) else _MOST_PARTS
+    if len(parts) <= most or call.attrs.axis is None:
         return None
-    runs = [parts[first : first + _MOST_PARTS] for first in range(0, len(parts), _MOST_PARTS)]
+    runs = [parts[first : first + most] for first in range(0, len(parts), most)]
     return traced(
         R.concat([writer.rewrite(traced(R.concat(run, call.attrs.axis), call)) for run in runs], call.attrs.axis), call
     )

@@ -4,6 +4,7 @@ Each tensor is tracked together with its layout. Transposes are tracked, not run
 layout of their operand, and data moves only where an operator needs a layout that does not exist yet.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,22 +18,24 @@ from tvm_acl_fusion.relay_patterns.blocks import (
     attributes,
     constant,
     data_of,
+    dtype_of,
     ints,
     is_constant,
     is_float,
     is_output,
+    known_shape,
     op_name,
     permutation_of,
     reads,
     shape_of,
-    static_shape,
+    tensor_of,
     tensor_shapes,
     traced,
     with_args,
 )
 from tvm_acl_fusion.relay_patterns.canonical_forms import RESHAPES, window_attributes
 from tvm_acl_fusion.relay_patterns.patterns import SIMPLE_OPERATORS
-from tvm_acl_fusion.schedules.ops import Shape
+from tvm_acl_fusion.schedules.ops import Shape, typical
 
 # For each axis in memory, the model's axis that it holds, or None for one more of size 1.
 # Axes of size 1 need not appear.
@@ -60,11 +63,11 @@ class _Propagator(Writer):
         self._made: dict[tuple[Expr, Shape, Shape], Expr] = {}
 
     def find(self, expr: Expr) -> _LaidOut:
-        return self.laid_out.get(expr) or _LaidOut(expr, tuple(range(len(static_shape(expr)))))
+        return self.laid_out.get(expr) or _LaidOut(expr, tuple(range(len(known_shape(expr)))))
 
     def in_layout(self, expr: Expr, axes: Axes, reader: Expr) -> Expr:
         """The data of `expr` in the layout `axes`."""
-        laid_out, shape = self.find(expr), static_shape(expr)
+        laid_out, shape = self.find(expr), known_shape(expr)
         # First the wanted rank with the non-unit axes in their present order, then the wanted order.
         present, wanted = _non_unit_axes(shape, laid_out.axes), _non_unit_axes(shape, axes)
         positions = [i for i, axis in enumerate(axes) if axis in wanted]
@@ -73,28 +76,29 @@ class _Propagator(Writer):
             before[position] = axis
             order[axes.index(axis)] = position
         data, sizes = laid_out.data, _sizes(shape, tuple(before))
-        if sizes == static_shape(data) and present == wanted:
+        if sizes == known_shape(data) and present == wanted:
             return data
         if is_constant(data):
             return constant(data_of(data).reshape(sizes).transpose(order))
         key = (data, sizes, tuple(order))
         if key not in self._made:
-            data = data if sizes == static_shape(data) else self.emit(traced(R.reshape(data, sizes), reader))
+            data = data if sizes == known_shape(data) else self.emit(traced(R.reshape(data, sizes), reader))
             self._made[key] = data if present == wanted else self.emit(traced(R.permute_dims(data, order), reader))
         return self._made[key]
 
     def restore(self, var: relax.Var, reader: Expr) -> None:
         """Binds the model's own variable, for a reader that knows nothing of layouts."""
         if var in self.laid_out and var not in self.values:
-            self.emit(self.in_layout(var, tuple(range(len(static_shape(var)))), reader), var)
+            self.emit(self.in_layout(var, tuple(range(len(known_shape(var)))), reader), var)
 
     def layout_with(self, expr: Expr, needed: Sequence[int]) -> Axes:
         """The present layout of `expr` if it has all these axes, or else the model's."""
         axes = self.find(expr).axes
-        return axes if set(needed) <= set(axes) else tuple(range(len(static_shape(expr))))
+        return axes if set(needed) <= set(axes) else tuple(range(len(known_shape(expr))))
 
     def result(self, new: Expr, old: Expr, axes: Axes) -> _LaidOut:
-        return _LaidOut(self.emit(traced(new, old)), axes)
+        var = relax.DataflowVar("v", tensor_of(_sizes(known_shape(old), axes), dtype_of(old)))
+        return _LaidOut(self.emit(traced(new, old), var), axes)
 
 
 def _windowed(writer: _Propagator, call: Expr) -> _LaidOut | None:
@@ -121,7 +125,7 @@ def _elementwise(writer: _Propagator, call: Expr) -> _LaidOut | None:
     """Adopts the layout of its largest operand, and among equals that of one that is transposed."""
     if op_name(call) in ("quantize", "dequantize") and any(map(shape_of, call.args[1:])):
         return None  # its parameters follow an axis, and do not broadcast
-    shape = static_shape(call)
+    shape = known_shape(call)
     tensors = [arg for arg in call.args if isinstance(arg.ty, relax.TensorType)]
 
     def shifted(axes: Axes, by: int) -> Axes:
@@ -130,16 +134,16 @@ def _elementwise(writer: _Propagator, call: Expr) -> _LaidOut | None:
     def weight(arg: Expr) -> tuple[bool, int, bool]:
         return (
             not is_constant(arg),
-            math.prod(static_shape(arg)),
-            writer.find(arg).axes != tuple(range(len(static_shape(arg)))),
+            typical(math.prod(known_shape(arg))),
+            writer.find(arg).axes != tuple(range(len(known_shape(arg)))),
         )
 
     lead = max(tensors, key=weight)
-    axes = shifted(writer.find(lead).axes, len(shape) - len(static_shape(lead)))
+    axes = shifted(writer.find(lead).axes, len(shape) - len(known_shape(lead)))
     if not set(_non_unit_axes(shape, range(len(shape)))) <= set(axes):
         axes = tuple(range(len(shape)))
     args = [
-        writer.in_layout(arg, shifted(axes, len(static_shape(arg)) - len(shape)), call) if shape_of(arg) else arg
+        writer.in_layout(arg, shifted(axes, len(known_shape(arg)) - len(shape)), call) if shape_of(arg) else arg
         for arg in call.args
     ]
     for arg in args:
@@ -152,20 +156,31 @@ def _transpose(writer: _Propagator, call: Expr) -> _LaidOut:
     return _LaidOut(laid_out.data, tuple(None if axis is None else order.index(axis) for axis in laid_out.axes))
 
 
-def _reshape(writer: _Propagator, call: Expr) -> _LaidOut:
+def _common_cuts(before: Shape, after: Shape) -> list[tuple[int, int]]:
+    """Where both shapes can be cut so that the parts hold the same elements, with their starts and ends.
+
+    The totals are equal, though that of symbolic shapes may be known only from a run-time check.
+    """
+    cuts = [(0, 0)]
+    for i, j in itertools.product(range(1, len(before)), range(1, len(after))):
+        is_even = math.prod(before[:i]) == math.prod(after[:j]) or math.prod(before[i:]) == math.prod(after[j:])
+        if is_even and i > cuts[-1][0] and j > cuts[-1][1]:
+            cuts.append((i, j))
+    return [*cuts, (len(before), len(after))]
+
+
+def _reshape(writer: _Propagator, call: Expr) -> _LaidOut | None:
     """Pairs up runs of axes that hold the same elements before and after, and keeps the runs in their present order."""
     x = call.args[0]
-    before, after, laid_out = static_shape(x), static_shape(call), writer.find(x)
+    before, after, laid_out = known_shape(x), known_shape(call), writer.find(x)
     old, new = _non_unit_axes(before, range(len(before))), _non_unit_axes(after, range(len(after)))
     if len(old) == len(new) and _sizes(before, tuple(old)) == _sizes(after, tuple(new)):
         renamed: dict[int | None, int] = dict(zip(old, new, strict=True))
         return _LaidOut(laid_out.data, tuple(renamed.get(axis) for axis in laid_out.axes))
-    runs = []
-    while old:
-        run = [old.pop(0)], [new.pop(0)]
-        while (gap := math.prod(before[i] for i in run[0]) - math.prod(after[i] for i in run[1])) != 0:
-            run[gap > 0].append((new if gap > 0 else old).pop(0))
-        runs.append(run)
+    if not (old and new):
+        return None
+    cuts = _common_cuts(_sizes(before, tuple(old)), _sizes(after, tuple(new)))
+    runs = [(old[first[0] : last[0]], new[first[1] : last[1]]) for first, last in itertools.pairwise(cuts)]
     runs.sort(key=lambda run: laid_out.axes.index(run[0][-1]))
     source, axes = (tuple(axis for run in runs for axis in run[side]) for side in (0, 1))
     # With its axes of size 1 in front, the result has the rank that the model's next operator wants.
@@ -176,9 +191,9 @@ def _reshape(writer: _Propagator, call: Expr) -> _LaidOut:
 def _concat(writer: _Propagator, call: Expr) -> _LaidOut | None:
     if not isinstance(call.args[0], ir.Tuple) or call.attrs.axis is None:
         return None
-    parts, shape = list(call.args[0].fields), static_shape(call)
+    parts, shape = list(call.args[0].fields), known_shape(call)
     axis = call.attrs.axis % len(shape)
-    lead = max(parts, key=lambda part: (not is_constant(part), math.prod(static_shape(part))))
+    lead = max(parts, key=lambda part: (not is_constant(part), typical(math.prod(known_shape(part)))))
     axes = writer.layout_with(lead, [axis])
     return writer.result(R.concat([writer.in_layout(part, axes, call) for part in parts], axes.index(axis)), call, axes)
 
@@ -186,7 +201,7 @@ def _concat(writer: _Propagator, call: Expr) -> _LaidOut | None:
 def _along_axes(writer: _Propagator, call: Expr) -> _LaidOut | None:
     """Slices, pads, softmax and reductions work in any layout, once their axes are renumbered."""
     name, x = op_name(call), call.args[0]
-    rank = len(static_shape(x))
+    rank = len(known_shape(x))
     if name == "strided_slice":
         if not all(isinstance(arg, ir.Tuple) for arg in call.args[1:]):
             return None

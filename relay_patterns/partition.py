@@ -10,15 +10,15 @@ from tvm_acl_fusion.relay_patterns.blocks import (
     dtype_of,
     ints,
     is_constant,
+    known_shape,
     op_name,
     permutation_of,
     shape_of,
-    static_shape,
     tensor_shapes,
 )
 from tvm_acl_fusion.relay_patterns.canonical_forms import RESHAPES
 from tvm_acl_fusion.relay_patterns.patterns import Weights, match_call
-from tvm_acl_fusion.schedules.ops import ChannelView, Declined, Elementwise, Literal, Operator, TensorInfo
+from tvm_acl_fusion.schedules.ops import ChannelView, Declined, Elementwise, Literal, Operator, TensorInfo, is_symbolic
 
 _MOVEMENTS = (*RESHAPES, "permute_dims", "strided_slice")
 
@@ -45,7 +45,7 @@ class Unmatched:
 
 
 def info_of(expr: Expr) -> TensorInfo:
-    return TensorInfo(static_shape(expr), dtype_of(expr))
+    return TensorInfo(known_shape(expr), dtype_of(expr))
 
 
 def _operand(operand: Expr, op: Operator) -> Operand | Literal:
@@ -64,19 +64,19 @@ def _classify(binding: relax.Binding) -> Match | Unmatched:
     call, name = binding.value, op_name(binding.value)
     if not (isinstance(binding, relax.VarBinding) and name):
         return Unmatched(binding)
-    is_static = None not in tensor_shapes(call)
+    is_known = None not in tensor_shapes(call)
     if name in RESHAPES:
         reason = "it moves no data, unless its result leaves the model"
     elif name == "permute_dims":
         reason = "it changes the layout"
-    elif not is_static:
+    elif not is_known:
         reason = "its shapes are not known when compiling"
     elif isinstance(match := match_call(call), Declined):
         reason = match.reason
     else:
         op, operands = match
         return Match(binding, op, [_operand(operand, op) for operand in operands])
-    if name in _MOVEMENTS and is_static and shape_of(call) and isinstance(call.args[0], relax.Var):
+    if name in _MOVEMENTS and is_known and shape_of(call) and isinstance(call.args[0], relax.Var):
         return Unmatched(binding, reason, True, _view_of(call))
     return Unmatched(binding, reason)
 
@@ -94,7 +94,7 @@ def _view_of(call: Expr) -> TensorInfo | None:
     ):
         return None
     axes, begin, _, *strides = (ints(arg.fields) for arg in call.args[1:])
-    if [axis % rank for axis in axes] != [rank - 1] or strides not in ([], [(1,)]):
+    if is_symbolic(width) or [axis % rank for axis in axes] != [rank - 1] or strides not in ([], [(1,)]):
         return None
     return replace(info, view=ChannelView(slice(begin[0], None).indices(width)[0], width))
 

@@ -9,7 +9,16 @@ import numpy as np
 from tvm import ir, tirx
 from tvm.relax.dpl import DFPattern, is_op, wildcard
 
-from tvm_acl_fusion.relay_patterns.blocks import Expr, data_of, dtype_of, ints, is_constant, op_name, shape_of
+from tvm_acl_fusion.relay_patterns.blocks import (
+    Expr,
+    data_of,
+    dtype_of,
+    ints,
+    is_constant,
+    known_shape,
+    op_name,
+    shape_of,
+)
 from tvm_acl_fusion.schedules.ops import (
     Concat,
     Conv2d,
@@ -67,7 +76,7 @@ def _conv(call: Expr) -> Matched | Declined:
     if len(call.attrs.kernel_layout) != 4:
         return Declined("its weights are already tiled")
     groups = int(call.attrs.groups)
-    kind = DepthwiseConv2d if 1 < groups == int(call.args[0].ty.shape.values[3]) else Conv2d
+    kind = DepthwiseConv2d if 1 < groups == known_shape(call.args[0])[3] else Conv2d
     return kind(_window(call), groups), [call.args[0], _weights(call, "OHWI")]
 
 
@@ -92,7 +101,7 @@ def _reduce(call: Expr) -> Matched | Declined:
 
 
 def _resize(call: Expr) -> Matched:
-    attrs, size = call.attrs, _pair(call.ty.shape.values[1:3])
+    attrs, size = call.attrs, (known_shape(call)[1], known_shape(call)[2])
     if attrs.method == "nearest_neighbor":
         return Resize(
             size, "nearest", str(attrs.coordinate_transformation_mode), str(attrs.rounding_method)

@@ -1,6 +1,6 @@
 """Exports the networks that the benchmark and the model check use, as ONNX files.
 
-    python scripts/export_models.py [--folder models] [--random-weights] [--free] [--torchscript] [NAME[@8x3x97x131] ...]
+    python scripts/export_models.py [OPTION ...] [NAME[@8x3x97x131] ...]
 
 Needs the `export` extra. The timm classifiers get their pretrained weights from huggingface.co,
 unless --random-weights is given; the other networks always get seeded random weights.

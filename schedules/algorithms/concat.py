@@ -1,5 +1,7 @@
 """Concatenation of channels: each input passes through the epilogue to its columns."""
 
+import math
+
 from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, tir_kernel
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter
 from tvm_acl_fusion.schedules.codegen.builder import Argument
@@ -12,7 +14,7 @@ from tvm_acl_fusion.schedules.ops.kernel import Kernel
 def concat(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, **named_parts: Argument) -> None:
     parts, output = list(named_parts.values()), kernel.problem.output
     widths = [part.info.shape[-1] for part in parts]
-    for row, column, lanes, segment in codegen.points(output.size // output.shape[-1], widths):
+    for row, column, lanes, segment in codegen.points(math.prod(output.shape[:-1]), widths):
         info = parts[segment].info
         offset = info.offset + offset_of(row, info.shape[:-1], info.strides[:-1]) + column * info.strides[-1]
         value = codegen.load(parts[segment], offset, lanes, info.strides[-1])

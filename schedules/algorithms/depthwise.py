@@ -20,13 +20,16 @@ from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, let
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder
 from tvm_acl_fusion.schedules.codegen.contraction import contraction_of, pixel_offset, window_axes
 from tvm_acl_fusion.schedules.codegen.conversion import centred, scaled, widen
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, guarded
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, guarded, unravel
 from tvm_acl_fusion.schedules.codegen.k_packing import accumulator_scale, is_integer
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR
 from tvm_acl_fusion.schedules.ops import Declined, DepthwiseConv2d, TensorInfo
+from tvm_acl_fusion.schedules.ops.dims import is_symbolic, typical
 from tvm_acl_fusion.schedules.ops.dots import FLOAT32, S16
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, GpuTarget, Target
+
+_SYMBOLIC_SPAN = 8  # pixels; on a CPU a longer span would leave more of a narrow image to the slower border code
 
 
 @dataclass(frozen=True)
@@ -69,8 +72,9 @@ def depthwise(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: 
             for s in range(width.kernel):
                 uses[pixel * width.stride + s * width.dilation].append((pixel, s))
         tile = Accumulators(span.length, 1, point.lanes, multiply_add)
-        for r, y, row_exists in codegen.window_rows(height, point.row % height.outputs):
-            first = let(pixel_offset(source.info, point.row // height.outputs, y, width.source(span.start, 0)), "first")
+        image, output_y = unravel(point.row, (batch, height.outputs))
+        for r, y, row_exists in codegen.window_rows(height, output_y):
+            first = let(pixel_offset(source.info, image, y, width.source(span.start, 0)), "first")
             taps = [
                 let(codegen.load(weights, (r * width.kernel + s) * channels + point.column, point.lanes), "w")
                 for s in range(width.kernel)
@@ -97,8 +101,9 @@ def _cpu_config(problem: Problem, target: CpuTarget) -> DepthwiseConfig:
     _, _, width, channels = problem.output.shape
     longest = max(1, min(14, target.registers - problem.inputs[1].shape[2] - 2))
     # The convs around a small image share out its channels among the threads, so this does the same.
-    by_channels = problem.output.size < channels**2 // 6 and channels % (2 * target.lanes) == 0
-    return DepthwiseConfig(ceil_div(width, ceil_div(width, longest)), target.lanes, 2 if by_channels else 1)
+    by_channels = typical(problem.output.size) < channels**2 // 6 and channels % (2 * target.lanes) == 0
+    m0 = min(longest, _SYMBOLIC_SPAN) if is_symbolic(width) else ceil_div(width, ceil_div(width, longest))
+    return DepthwiseConfig(m0, target.lanes, 2 if by_channels else 1)
 
 
 def _gpu_config(problem: Problem, target: GpuTarget) -> DepthwiseConfig:
@@ -107,7 +112,7 @@ def _gpu_config(problem: Problem, target: GpuTarget) -> DepthwiseConfig:
     if not target.local_memory:
         pixels = 4 if source.dtype == "float16" else 2
         return DepthwiseConfig(pixels if shares_pixels else 1, widest)
-    if problem.output.size < 32 * target.cores * target.work_group:  # occupancy matters more than reuse
+    if typical(problem.output.size) < 32 * target.cores * target.work_group:  # occupancy matters more than reuse
         return DepthwiseConfig(2, 1)
     pixels = 4 if problem.output.shape[2] % 7 else 7
     return DepthwiseConfig(pixels if shares_pixels else 2, min(widest, 2 if source.dtype == "float32" else VECTOR))

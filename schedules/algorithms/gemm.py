@@ -18,6 +18,7 @@ from tvm_acl_fusion.schedules.cpu.rows import span_runs
 from tvm_acl_fusion.schedules.gpu import tiles as gpu_tiles
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR
 from tvm_acl_fusion.schedules.ops import MAX_ELEMENTS, Conv2d, ConvTranspose2d, Declined, MatMul, TensorInfo
+from tvm_acl_fusion.schedules.ops.dims import Size, typical
 from tvm_acl_fusion.schedules.ops.dots import DOTS, FLOAT32, TENSOR_CORE_DOTS, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, GpuTarget, Target
@@ -66,7 +67,8 @@ def tiles_from(fields: Mapping[str, Any], target: Target) -> list[GemmTile]:
     return [kind(m0, n0, fields["k0"], fields["threads"], dot) for kind in gpu_tiles.classes_for(dot)]
 
 
-def check_auxiliary_size(method: str, elements: int) -> Declined | None:
+def check_auxiliary_size(method: str, elements: Size) -> Declined | None:
+    elements = typical(elements)
     is_too_large = elements > MAX_ELEMENTS // 2
     return Declined(f"{method} would need an auxiliary tensor of {elements:,} elements") if is_too_large else None
 
@@ -150,7 +152,7 @@ class _SingleGemm(Algorithm):
         panels = plan.add(packing.pack_weights, weights, packed, dot, packing.weights_only(problem))
         operands = {"source": self.plan_source(plan, config), "weights": panels, **self.plan_indirection(plan, config)}
         # A CPU's inner loop has no bounds checks, so a row that is found by pointer points to zeros in the padding.
-        if isinstance(config, CpuTile) and ("indirection" in operands or isinstance(problem.op, ConvTranspose2d)):
+        if isinstance(config, CpuTile) and (isinstance(self, Indirect) or isinstance(problem.op, ConvTranspose2d)):
             zeros = replace(self._source_element(problem, dot), shape=(gemm.k * dot.pack,))
             operands["zero_row"] = plan.add(packing.zero_row, {}, zeros, problem=Problem(None, (), zeros))
         if k_packing.zero_point(problem, dot):
@@ -171,9 +173,10 @@ class Direct(_SingleGemm):
     def is_preferred(self, problem: Problem, target: Target) -> bool:
         if not _has_window(problem):
             return isinstance(problem.op, ConvTranspose2d)
-        if isinstance(target, CpuTarget) and not Indirect().check(problem, target):
+        width = Convolution(problem).width
+        if isinstance(target, CpuTarget) and not width.is_symbolic and not Indirect().check(problem, target):
             m0 = self.default_config(problem, target).m0
-            return len(span_runs(Convolution(problem).width, m0)) <= 4  # each kind of border is a copy of the code
+            return len(span_runs(width, m0)) <= 4  # each kind of border is a copy of the code
         return True
 
     def cpu_tiles(self, problem: Problem, target: CpuTarget) -> list[tuple[float, CpuTile]]:
@@ -186,7 +189,7 @@ class Direct(_SingleGemm):
 
 
 class Indirect(_SingleGemm):
-    """Indirect GEMM: a table holds the offset of each window's pixels."""
+    """Indirect GEMM: a table holds the offset of each window's pixels. For a symbolic size each tile computes them."""
 
     operators, method, gpu_rank = (Conv2d,), "indirect", 1
 
@@ -202,11 +205,14 @@ class Indirect(_SingleGemm):
     def cpu_cycles(self, problem: Problem, target: CpuTarget) -> float:
         """Each tap costs a few cycles of pointer arithmetic for each row and panel."""
         conv, n0 = Convolution(problem), Direct().default_config(problem, target).panel
-        return super().cpu_cycles(problem, target) * 1.05 + 2 * conv.groups * conv.m * conv.taps * ceil_div(conv.n, n0)
+        pointers = conv.groups * typical(conv.m) * conv.taps * ceil_div(conv.n, n0)
+        return super().cpu_cycles(problem, target) * 1.05 + (3 if conv.source.is_symbolic else 2) * pointers
 
     def plan_indirection(self, plan: Plan, tile: GemmTile) -> dict[str, Operand]:
         packed = k_packing.k_packed(plan.problem, tile.dot)
         conv = Convolution(packed)
+        if conv.source.is_symbolic:
+            return {}
         table = TensorInfo((ceil_div(conv.m, tile.m0), conv.taps, tile.m0), "int32")
         return {"indirection": plan.add(packing.indirection_table, {}, table, problem=packed)}
 

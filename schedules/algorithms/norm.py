@@ -7,7 +7,7 @@ from tvm import te, tirx
 
 from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder, let_expression
-from tvm_acl_fusion.schedules.codegen.indexing import Expr
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, as_float
 from tvm_acl_fusion.schedules.ops import LayerNorm, Softmax, TensorInfo
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
 
@@ -34,12 +34,12 @@ def softmax(kernel: Kernel, source: Placeholder) -> Element:
 
 @row_kernel
 def layer_norm(kernel: Kernel, source: Placeholder, scale: Placeholder, shift: Placeholder) -> Element:
-    op, length = kernel.problem.op, source.info.shape[-1]
+    op, length = kernel.problem.op, as_float(source.info.shape[-1])
     assert isinstance(op, LayerNorm)
     total = _reduce_rows(source.info, te.sum, source, "total")
 
     def centred(*index: Expr) -> Expr:
-        return source(*index) - total(*index) / float(length)
+        return source(*index) - total(*index) / length
 
     # A second pass, because the mean square less the squared mean cancels when the mean is large.
     squares = _reduce_rows(source.info, te.sum, lambda *i: centred(*i) * centred(*i), "squares")

@@ -11,7 +11,7 @@ from tvm_acl_fusion.schedules.codegen import k_packing
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder
 from tvm_acl_fusion.schedules.codegen.contraction import Contraction, Convolution, contraction_of
 from tvm_acl_fusion.schedules.codegen.conversion import centred, narrow
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, guarded, round_up
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, guarded, round_up, unravel
 from tvm_acl_fusion.schedules.codegen.math import convert
 from tvm_acl_fusion.schedules.ops import Conv2d, MatMul, Shape, TensorInfo
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
@@ -26,7 +26,8 @@ def weights_only(problem: Problem) -> Problem:
     """The problem without what packing ignores, such as the image's size, so that equal kernels get one name."""
     op, weights, nothing = problem.op, problem.inputs[1], TensorInfo((1, 1, 1, 1))
     if isinstance(op, MatMul):
-        return Problem(op, (nothing, weights), TensorInfo((*problem.output.shape[:-2], 1, 1)))
+        batch = problem.output.shape[:-2] if contraction_of(problem).groups != 1 else weights.shape[:-2]
+        return Problem(op, (nothing, weights), TensorInfo((*batch, 1, 1)))
     return Problem(Conv2d(groups=op.groups) if isinstance(op, Conv2d) else op, (nothing, weights), nothing)
 
 
@@ -38,8 +39,9 @@ def pack_weights(kernel: Kernel, weights: Placeholder) -> Element:
 
     def element(g: Expr, panel: Expr, row: Expr, n: Expr, part: Expr = 0) -> Expr:
         column = tirx.min(panel * width + n, gemm.n - 1)  # results past the last column are never stored
-        k = row % words * dot.pack + part
-        index, exists = gemm.weight(g, row // words, k, column)
+        tap, word = unravel(row, (gemm.taps, words)) if gemm.taps > 1 else (0, row)
+        k = word * dot.pack + part
+        index, exists = gemm.weight(g, tap, k, column)
         is_a_tap = padded_k == gemm.taps * words or row < gemm.taps * words
         is_a_channel = gemm.k == words * dot.pack or k < gemm.k
         return guarded(all_of(exists, is_a_tap, is_a_channel), weights(*index))

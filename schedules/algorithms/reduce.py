@@ -6,29 +6,35 @@ from tvm import te
 
 from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder, reducer
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div, guarded, unravel
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, as_float, ceil_div, guarded, unravel
 from tvm_acl_fusion.schedules.ops import Reduce, TensorInfo
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 
 _LONGEST_SINGLE_PASS = 256  # a longer reduction takes two kernels, which keeps the threads busy
 
 
-def _reduce_chunks(problem: Problem, source: Placeholder, chunks: int) -> Element:
+def _reduce_chunks(problem: Problem, source: Placeholder, chunks: Size) -> Element:
     op = problem.op
     assert isinstance(op, Reduce)
     sizes = [source.info.shape[axis] for axis in op.axes]
     count = math.prod(sizes)
-    length = ceil_div(count, chunks)
-    k = te.reduce_axis((0, length), "k")
     combine, identity = reducer(op.kind)
 
     def chunk(nth: Expr, *index: Expr) -> Expr:
-        flat = nth * length + k
-        position = dict(enumerate(index)) | dict(zip(op.axes, unravel(flat, sizes), strict=True))
-        return combine(guarded(count % chunks == 0 or flat < count, source(*position.values()), identity), k)
+        if chunks in (1, sizes[0]):
+            loops = [te.reduce_axis((0, size), "k") for size in sizes[chunks != 1 :] or [1]]
+            digits, exists = [nth] * (chunks != 1) + loops, True
+        else:
+            length = ceil_div(count, chunks)
+            loops = [te.reduce_axis((0, length), "k")]
+            flat = nth * length + loops[0]
+            digits, exists = unravel(flat, sizes), count % chunks == 0 or flat < count
+        position = dict(enumerate(index)) | dict(zip(op.axes, digits, strict=False))
+        return combine(guarded(exists, source(*position.values()), identity), loops)
 
     total = te.compute((chunks, *problem.output.shape), lambda *i: chunk(*i), "chunk")
-    return (lambda *i: total(*i) / float(count)) if op.kind == "average" else total
+    return (lambda *i: total(*i) / as_float(count)) if op.kind == "average" else total
 
 
 @te_kernel
@@ -57,11 +63,13 @@ class AxisReduction(Algorithm):
     def plan(self, plan: Plan, config: None) -> None:
         (source,), op, output = plan.inputs, plan.problem.op, plan.problem.output
         assert isinstance(op, Reduce)
-        count, rows = source.info.size // output.size, source.info.shape[op.axes[0]]
+        sizes = [source.info.shape[axis] for axis in op.axes]
+        count, rows = typical(math.prod(sizes)), typical(sizes[0])
         if count <= _LONGEST_SINGLE_PASS:
             plan.finish(reduce, {"source": source})
             return
         # A chunk is one row where that is about as even, because rows need no division and no bounds check.
-        chunks = rows if max(rows, count // rows) <= 4 * math.isqrt(count) else math.isqrt(count)
+        by_rows = max(rows, count // rows) <= 4 * math.isqrt(count) or (is_symbolic(*sizes[1:]) and rows > 1)
+        chunks = sizes[0] if by_rows else math.isqrt(count)
         partials = plan.add(partial_reduce, {"source": source}, TensorInfo((chunks, *output.shape)))
         plan.finish(final_reduce, {"partials": partials})

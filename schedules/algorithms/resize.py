@@ -4,20 +4,27 @@ from tvm import tirx
 
 from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div
+from tvm_acl_fusion.schedules.codegen.indexing import Expr
 from tvm_acl_fusion.schedules.ops import MAX_ELEMENTS, Resize
+from tvm_acl_fusion.schedules.ops.dims import Size, exact_quotient, is_symbolic
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
 
 
-def _source_coordinate(op: Resize, output: Expr, before: int, after: int) -> tuple[Expr, int]:
+def _source_coordinate(op: Resize, output: Expr, before: Size, after: Size) -> tuple[Expr, Expr]:
     """The input coordinate of an output pixel, as a numerator and a denominator."""
-    if after == 1 and op.coordinates != "half_pixel":
-        return output, 1
+
+    def index(size: Size) -> Expr:
+        return tirx.convert(size).astype(output.ty)
+
+    if op.coordinates == "align_corners":
+        return output * (index(before) - 1), tirx.max(index(after) - 1, 1)
+    if isinstance(factor := exact_quotient(after, before), int) and factor > 1:  # which makes the divisor a constant
+        before, after = 1, factor
+    before, after = index(before), index(after)
     if op.coordinates == "asymmetric":
         return output * before, after
-    if op.coordinates == "align_corners":
-        return output * (before - 1), after - 1
-    return (2 * output + 1) * before - after, 2 * after
+    numerator = (2 * output + 1) * before - after
+    return numerator * tirx.min(after - 1, 1) if op.coordinates == "pytorch_half_pixel" else numerator, 2 * after
 
 
 @te_kernel
@@ -28,14 +35,14 @@ def resize(kernel: Kernel, source: Placeholder) -> Element:
     def taps(axis: int, output: Expr) -> tuple[Expr, Expr, Expr]:
         """The two neighbours, and the weight of the second. The mode nearest has only the first."""
         before, after = source.info.shape[axis], kernel.problem.output.shape[axis]
-        index_type = "int32" if 8 * before * after <= MAX_ELEMENTS else "int64"
+        index_type = "int64" if is_symbolic(before, after) or 8 * before * after > MAX_ELEMENTS else "int32"
         numerator, denominator = _source_coordinate(op, output.astype(index_type), before, after)
-        numerator = tirx.min(tirx.max(numerator, 0), tirx.const((before - 1) * denominator, index_type))
+        numerator = tirx.min(tirx.max(numerator, 0), denominator * (before - 1))
         if op.mode == "nearest":
             bias = {"floor": 0, "ceil": 2 * denominator - 1, "round_prefer_floor": denominator - 1}
-            return (2 * numerator + bias.get(op.rounding, denominator)) // (2 * denominator), None, None
-        weight = (numerator % denominator).astype("float32") / float(denominator)
-        return numerator // denominator, ceil_div(numerator, denominator), weight
+            return tirx.truncdiv(2 * numerator + bias.get(op.rounding, denominator), 2 * denominator), None, None
+        first, rest = tirx.truncdiv(numerator, denominator), tirx.truncmod(numerator, denominator)
+        return first, first + tirx.min(rest, 1), rest.astype("float32") / denominator.astype("float32")
 
     def element(n: Expr, output_y: Expr, output_x: Expr, c: Expr) -> Expr:
         (top, bottom, down), (left, right, across) = taps(1, output_y), taps(2, output_x)

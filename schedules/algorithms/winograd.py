@@ -28,6 +28,7 @@ from tvm_acl_fusion.schedules.cpu import cost_model as cpu_costs
 from tvm_acl_fusion.schedules.cpu.gemm import CpuTile
 from tvm_acl_fusion.schedules.gpu import tiles as gpu_tiles
 from tvm_acl_fusion.schedules.ops import Conv2d, Declined, TensorInfo
+from tvm_acl_fusion.schedules.ops.dims import typical
 from tvm_acl_fusion.schedules.ops.dots import FLOAT32, S16, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Config, Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import AVX512, CACHE_LINE, CpuTarget, GpuTarget, Target
@@ -94,7 +95,7 @@ class Winograd(Algorithm):
                 f"in integers winograd needs an even number of input channels, at most {LONGEST_INTEGER_K}, "
                 f"and a multiple of {AVX512.lanes} output channels"
             )
-        tiles = math.prod(tile_grid(problem, 2))
+        tiles = typical(math.prod(tile_grid(problem, 2)))
         return check_auxiliary_size(self.method, 36 * max(tiles, conv.k) * max(conv.k, conv.n))
 
     def is_preferred(self, problem: Problem, target: Target) -> bool:
@@ -173,4 +174,4 @@ class Winograd(Algorithm):
 
 
 def _gpu_tile_size(problem: Problem) -> int:
-    return 4 if min(problem.output.shape[1:3]) > 4 else 2
+    return 4 if min(map(typical, problem.output.shape[1:3])) > 4 else 2

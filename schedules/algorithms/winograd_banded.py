@@ -24,10 +24,11 @@ from tvm_acl_fusion.schedules.algorithms.winograd_transforms import (
 from tvm_acl_fusion.schedules.codegen.backend import EpilogueWriter
 from tvm_acl_fusion.schedules.codegen.builder import Argument, let, loop, scratch
 from tvm_acl_fusion.schedules.codegen.contraction import MatrixProduct
-from tvm_acl_fusion.schedules.codegen.indexing import ceil_div
+from tvm_acl_fusion.schedules.codegen.indexing import as_size, ceil_div, round_up
 from tvm_acl_fusion.schedules.cpu import cost_model
 from tvm_acl_fusion.schedules.cpu.backend import CpuCodegen
 from tvm_acl_fusion.schedules.ops import Declined, Epilogue
+from tvm_acl_fusion.schedules.ops.dims import is_symbolic, typical
 from tvm_acl_fusion.schedules.ops.kernel import Config, Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, GpuTarget, Target
 
@@ -51,19 +52,24 @@ def winograd_bands(
 ) -> None:
     problem, size, serial = kernel.problem, kernel.config.tile_size, codegen.serial()
     count = math.prod(tile_grid(problem, size))
-    band = min(kernel.config.band, count)
-    gemm = batched_gemm(problem, size, band)
+    m0, band = kernel.config.gemm.m0, kernel.config.band if is_symbolic(count) else min(kernel.config.band, count)
+    whole = batched_gemm(problem, size, round_up(band, m0) if is_symbolic(count) else band)
     with (
         wrapping_definitions(codegen, kernel.config.gemm.dot.is_packed),
         loop(ceil_div(count, band), "band", parallel=True) as index,
     ):
-        first = let(tirx.min(index * band, count - band), "first")  # the last band overlaps the one before it
-        tiles, products = scratch("tiles", gemm.inputs[0]), scratch("products", gemm.output)
-        emit_input_transform(problem, size, serial, source, tiles, first)
+        tiles, products = scratch("tiles", whole.inputs[0]), scratch("products", whole.output)
+        if is_symbolic(count):  # the last band is shorter, and the GEMM computes a few rows that nothing reads
+            first = index * band
+            rows = as_size(let(tirx.min(count - first, band), "rows"), band)
+            used, gemm = batched_gemm(problem, size, rows), batched_gemm(problem, size, round_up(rows, m0))
+        else:  # the last band overlaps the one before it
+            first, used, gemm = let(tirx.min(index * band, count - band), "first"), whole, whole
+        emit_input_transform(problem, size, serial, source, tiles.seen_as(used.inputs[0]), first)
         to_products = EpilogueWriter(serial, Epilogue((gemm.output,)), [], [products])
         winograd.emit_gemm(gemm, kernel.config.gemm, tiles, weights, to_products)
         to_outputs = EpilogueWriter(serial, kernel.epilogue, writer.inputs, writer.outputs)
-        emit_output_transform(problem, size, to_outputs, products, source, plain_weights, first)
+        emit_output_transform(problem, size, to_outputs, products.seen_as(used.output), source, plain_weights, first)
 
 
 class BandedWinograd(winograd.Winograd):
@@ -73,7 +79,7 @@ class BandedWinograd(winograd.Winograd):
     def cpu_configs(self, problem: Problem, size: int, target: CpuTarget) -> list[tuple[float, Config]]:
         """Each band reads all the weights, so they must stay in cache, and there must be bands for every thread."""
         cycles, tile = winograd.cpu_gemm_tiles(problem, size, target)[0]
-        count, scratch_bytes = math.prod(tile_grid(problem, size)), winograd.scratch_bytes(problem, size)
+        count, scratch_bytes = typical(math.prod(tile_grid(problem, size))), winograd.scratch_bytes(problem, size)
         if batched_gemm(problem, size).inputs[1].nbytes > 3 * cost_model.L2_BYTES // 2 or count < 16 * tile.m0:
             return []
         block = max(1, cost_model.L2_BYTES // 4 * count // (scratch_bytes * tile.m0))

@@ -33,11 +33,12 @@ from tvm_acl_fusion.schedules.codegen.builder import (
     summation_block,
 )
 from tvm_acl_fusion.schedules.codegen.contraction import Convolution, MatrixProduct
-from tvm_acl_fusion.schedules.codegen.indexing import ceil_div, unravel
+from tvm_acl_fusion.schedules.codegen.indexing import ceil_div, clamped, unravel
 from tvm_acl_fusion.schedules.codegen.k_packing import is_integer
 from tvm_acl_fusion.schedules.cpu import cost_model
 from tvm_acl_fusion.schedules.cpu.gemm import prefetch
 from tvm_acl_fusion.schedules.ops import Declined, TensorInfo
+from tvm_acl_fusion.schedules.ops.dims import typical
 from tvm_acl_fusion.schedules.ops.dots import FLOAT32
 from tvm_acl_fusion.schedules.ops.kernel import Config, Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import CACHE_LINE, CpuTarget, GpuTarget, Target
@@ -64,10 +65,11 @@ def winograd_plain_gemm(
     scales = [next(filter(None, row)) for row in numbers.weights]
     matrix = [[value / scale for value in row] for row, scale in zip(numbers.weights, scales, strict=True)]
     sizes, panel_size = (ceil_div(products.info.shape[2], lanes), ceil_div(count, config.m0)), 9 * channels * lanes
-    step = ceil_div(9 * lanes, side * sizes[1])  # of the next panel, to prefetch for each input channel
+    step = ceil_div(9 * lanes, side * typical(sizes[1]))  # of the next panel, to prefetch for each input channel
     with loop(math.prod(sizes), "item", parallel=True) as item:
         panel, group = (let(digit) for digit in unravel(item, sizes))
         for m0 in branch_on_tile_size(group, count, config.m0):
+            own = [let(clamped(group * config.m0 + m, count, config.m0)) for m in range(m0)]
             for i, row in enumerate(matrix):
                 tile = Accumulators(side * m0, 1, lanes, block=summation_block(channels))
                 with loop(channels, "k") as k:
@@ -83,12 +85,12 @@ def winograd_plain_gemm(
                     for j, coefficients in enumerate(matrix):
                         weight = numbers.combine(coefficients, transformed_row)
                         for m in range(m0):
-                            offset = point_offset(tiles, i * side + j, group * config.m0 + m)
+                            offset = point_offset(tiles, i * side + j, own[m])
                             tile.accumulate(j * m0 + m, tiles[offset + k], [weight])
                     tile.end_step(k)
                 tile.finish()
                 for j, m in itertools.product(range(side), range(m0)):
-                    offset = point_offset(products, i * side + j, group * config.m0 + m)
+                    offset = point_offset(products, i * side + j, own[m])
                     codegen.store(products, offset + panel * lanes, tile[j * m0 + m, 0] * (scales[i] * scales[j]))
 
 
@@ -98,7 +100,7 @@ class OnTheFlyWinograd(winograd.Winograd):
         return super().check(problem, target) or (None if applies else Declined("it needs floats and a CPU"))
 
     def cpu_configs(self, problem: Problem, size: int, target: CpuTarget) -> list[tuple[float, Config]]:
-        conv, count, side = Convolution(problem), math.prod(tile_grid(problem, size)), size + 2
+        conv, count, side = Convolution(problem), typical(math.prod(tile_grid(problem, size))), size + 2
         if (m0 := min((target.registers - 8) // side, count)) <= 1:
             return []
         groups = ceil_div(count, m0)

@@ -54,7 +54,7 @@ class Detector:
         for axis, start in zip((conv.height, conv.width), corner, strict=True):
             positions = [start + i for i in sorted({2, size - 1})]
             # With padding of 3 or more a window may hold no pixel, and then none can stand for it.
-            has_empty_windows = axis.padding > 2 or axis.source(axis.outputs - 1, 0) >= axis.size
+            has_empty_windows = axis.padding > 2 or axis.highest(0) >= axis.size
             centres.append(
                 [
                     (

@@ -17,16 +17,23 @@ from tvm_acl_fusion.schedules.codegen.intrinsics import opaque
 from tvm_acl_fusion.schedules.codegen.k_packing import is_integer
 from tvm_acl_fusion.schedules.cpu import dot_intrinsics
 from tvm_acl_fusion.schedules.ops import ChannelView, MatMul, TensorInfo
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import CACHE_LINE
 
 
-def tile_grid(problem: Problem, size: int) -> tuple[int, int, int]:
+def tile_grid(problem: Problem, size: int) -> tuple[Size, Size, Size]:
     batch, height, width, _ = problem.output.shape
     return batch, ceil_div(height, size), ceil_div(width, size)
 
 
-def batched_gemm(problem: Problem, size: int, tiles: int | None = None, padded: bool = False) -> Problem:
+def _last(outputs: Size, size: int) -> int:
+    """The least that the position of an axis's last output within its tile may be."""
+    position = (outputs - 1) % size
+    return 0 if is_symbolic(position) else position
+
+
+def batched_gemm(problem: Problem, size: int, tiles: Size | None = None, padded: bool = False) -> Problem:
     """The GEMM between the transforms, with one matrix for each point of a tile, for all tiles or for so many.
 
     The values of one tile are contiguous, which suits the transforms. `padded` rows hold whole vectors, and do not all
@@ -107,8 +114,11 @@ def emit_input_transform(
         batch, *cells = unravel(first + row, grid)
         corner = [let(cell * size - axis.padding) for cell, axis in zip(cells, axes, strict=True)]
         exist = [
-            [within(start + i, axis.size, i - axis.padding, (count - 1) * size + i - axis.padding) for i in side]
-            for start, axis, count in zip(corner, axes, grid[1:], strict=True)
+            [
+                within(start + i, axis.size, i - axis.padding, axis.highest(0) - _last(axis.outputs, size) + i)
+                for i in side
+            ]
+            for start, axis in zip(corner, axes, strict=True)
         ]
         detector = None if numbers.is_exact else outliers.Detector(codegen, conv, size, source, batch, corner)
         for column, lanes in columns:
@@ -147,7 +157,7 @@ def emit_output_transform(
             results = [(i, j, tile[i * size + j, 0]) for j in range(size) for i in range(size)]
         for i, j, value in results:
             y, x = top * size + i, left * size + j
-            with when(all_of(i <= (height - 1) % size or y < height, j <= (width - 1) % size or x < width)):
+            with when(all_of(i <= _last(height, size) or y < height, j <= _last(width, size) or x < width)):
                 writer.write(
                     (batch * height + y) * width + x, column, numbers.result(value, problem, codegen.math), lanes
                 )

@@ -13,6 +13,7 @@ from tvm_acl_fusion.schedules.codegen.conversion import widen
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, offset_of
 from tvm_acl_fusion.schedules.codegen.math import Math
 from tvm_acl_fusion.schedules.ops import Declined, Epilogue
+from tvm_acl_fusion.schedules.ops.dims import Size
 from tvm_acl_fusion.schedules.ops.dots import Dot
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
 from tvm_acl_fusion.schedules.ops.targets import Target
@@ -40,7 +41,7 @@ class GemmOperands(NamedTuple):
     source: Argument
     weights: Argument  # packed in panels
     indirection: Callable[[Expr, Expr, Expr], tuple[Expr, Expr]] | None = None  # replaces `Contraction.row`
-    zero_row: Argument | None = None  # read in place of padding, where the tile asks for one
+    zero_row: Argument | None = None  # read in place of padding; with it, a CPU finds each row by a pointer
     padding: Expr = 0  # the word that padding reads as
     dequantize: Callable[[Expr, Expr, Expr], Expr] = lambda accumulator, group, column: accumulator
     wraps: bool = False  # whether integer accumulators may overflow, and must then wrap
@@ -77,17 +78,17 @@ class Codegen(ABC):
         """The epilogue's results for one vector of the root's results."""
 
     @abstractmethod
-    def points(self, rows: int, widths: Sequence[int]) -> Iterator[Point]:
+    def points(self, rows: Size, widths: Sequence[Size]) -> Iterator[Point]:
         """Emits a parallel loop over all rows and, for each of the `widths`, that many columns."""
 
-    def rows(self, rows: int, width: int) -> Iterator[tuple[Expr, Iterable[tuple[Expr, int]]]]:
+    def rows(self, rows: Size, width: Size) -> Iterator[tuple[Expr, Iterable[tuple[Expr, int]]]]:
         """As `points`, but yields each row with its (column, lanes), so that work can be done once for a row."""
         for row, column, lanes, _ in self.points(rows, [width]):
             yield row, [(column, lanes)]
 
     @abstractmethod
     def spans(
-        self, rows: int, width: Axis, channels: int, m0: int, n0: int, splits: int
+        self, rows: Size, width: Axis, channels: int, m0: int, n0: int, splits: int
     ) -> Iterator[tuple[Point, Span]]:
         """Emits a parallel loop over spans of m0 pixels by n0 channels. A CPU cuts the channels into `splits`."""
 
@@ -110,7 +111,7 @@ class EpilogueWriter:
     def __init__(self, codegen: Codegen, epilogue: Epilogue, inputs: Sequence[Argument], outputs: Sequence[Argument]):
         self.codegen, self.epilogue, self.inputs, self.outputs = codegen, epilogue, inputs, outputs
 
-    def _offset_and_stride(self, tensor: Argument, row: Expr, column: Expr) -> tuple[Expr, int]:
+    def _offset_and_stride(self, tensor: Argument, row: Expr, column: Expr) -> tuple[Expr, Size]:
         shape = self.epilogue.outputs[0].shape
         *outer, stride = broadcast_strides(tensor.info, len(shape))
         return tensor.info.offset + offset_of(row, shape[:-1], outer) + column * stride, stride

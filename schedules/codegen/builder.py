@@ -14,6 +14,9 @@ from tvm.tirx.script import builder as T
 
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, filled
 from tvm_acl_fusion.schedules.ops import TensorInfo
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, to_tir, typical
+
+_FEW_TILES = 4
 
 
 def named(name: str, value: Expr) -> Expr:
@@ -22,6 +25,7 @@ def named(name: str, value: Expr) -> Expr:
 
 def let(value: Expr, name: str = "v") -> Expr:
     """Computes `value` once, here."""
+    value = to_tir(value)
     if isinstance(value, int | tuple | tirx.Var | tirx.IntImm | tirx.FloatImm):
         return value
     return named(name, T.Bind(value))
@@ -36,6 +40,7 @@ def loop(extent: Expr, name: str, parallel: bool = False, thread: str | None = N
     if isinstance(extent, int) and extent == 1 and not thread:
         yield 0
         return
+    extent = to_tir(extent)
     frame = T.thread_binding(0, extent, thread) if thread else (T.parallel if parallel else T.serial)(0, extent)
     with frame as variable:
         yield named(name, variable)
@@ -62,17 +67,29 @@ def while_loop(condition: Expr) -> Iterator[None]:
         yield
 
 
-def branch_on_tile_size(index: Expr, total: int, size: int) -> Iterator[int]:
-    """Emits an if-else on whether the tile `index` is full or the remainder, and yields its size in each branch."""
-    whole, rest = divmod(total, size)
-    if not whole or not rest:
-        yield rest or size
-        return
-    with T.If(index < whole):
+def if_else(condition: Expr) -> Iterator[bool]:
+    """Emits both branches, and yields the condition's value in each."""
+    with T.If(condition):
         with T.Then():
-            yield size
+            yield True
         with T.Else():
-            yield rest
+            yield False
+
+
+def branch_on_tile_size(index: Expr, total: Size, size: int) -> Iterator[int]:
+    """Emits an if-else on whether the tile `index` is full or the remainder, and yields its size in each branch.
+
+    The tiles of a symbolic total may reach past its end. A short tile gets code only if there are typically few.
+    """
+    whole, rest = divmod(typical(total), size)
+    if is_symbolic(total):
+        is_worth_code = whole < _FEW_TILES and size > 1 and is_symbolic(total % size)
+        rest = rest or size // 2
+        yield from (size if x else rest for x in if_else(index * size + rest < total)) if is_worth_code else [size]
+    elif whole and rest:
+        yield from (size if is_full else rest for is_full in if_else(index < whole))
+    else:
+        yield rest or size
 
 
 def vector_type(lanes: int, dtype: str = "float32") -> str:
@@ -93,17 +110,17 @@ class Array:
         )
 
     @classmethod
-    def at(cls, name: str, pointer: Expr, size: int, dtype: str = "float32") -> "Array":
-        return cls(named(name, T.decl_buffer((size,), dtype, data=pointer)))
+    def at(cls, name: str, pointer: Expr, size: Size, dtype: str = "float32") -> "Array":
+        return cls(named(name, T.decl_buffer((to_tir(size),), dtype, data=pointer)))
 
     def __getitem__(self, index: Expr) -> Expr:
-        return self.buffer[index]
+        return self.buffer[to_tir(index)]
 
     def __setitem__(self, index: Expr, value: Expr) -> None:
-        T.buffer_store(self.buffer, value, [index])
+        T.buffer_store(self.buffer, value, [to_tir(index)])
 
     def address(self, index: Expr) -> Expr:
-        return tirx.address_of(self.buffer[index])
+        return tirx.address_of(self[index])
 
 
 class Argument(Array):
@@ -120,7 +137,8 @@ class Argument(Array):
 
 def scratch(name: str, info: TensorInfo) -> Argument:
     """On a CPU, a tensor from the thread's own pool of memory."""
-    return Argument(name, named(name, T.alloc_buffer((math.prod(info.buffer_shape),), info.buffer_dtype)), info)
+    size = to_tir(math.prod(info.buffer_shape))
+    return Argument(name, named(name, T.alloc_buffer((size,), info.buffer_dtype)), info)
 
 
 @contextmanager
@@ -128,7 +146,8 @@ def function(tensors: Sequence[TensorInfo], result: list[tirx.PrimFunc]) -> Iter
     """Opens a function over these tensors, and appends it to `result` when it is complete."""
     with IRBuilder() as builder, T.prim_func(s_tir=True):
         T.func_attr({"tirx.noalias": True})
-        parameters = [T.arg(f"t{i}", T.Buffer(info.buffer_shape, info.buffer_dtype)) for i, info in enumerate(tensors)]
+        types = [T.Buffer(tuple(map(to_tir, info.buffer_shape)), info.buffer_dtype) for info in tensors]
+        parameters = [T.arg(f"t{i}", buffer) for i, buffer in enumerate(types)]
         yield [Argument(f"t{i}", *pair) for i, pair in enumerate(zip(parameters, tensors, strict=True))]
     result.append(builder.get())
 
@@ -144,9 +163,10 @@ FMA = MultiplyAdd()
 LONGEST_PLAIN_DOT = 8192  # products; a longer serial float32 sum could drift by more than 1e-4
 
 
-def summation_block(terms: int) -> int:
+def summation_block(terms: Size) -> int:
     """The block size for a dot product of this length: near its square root, or 0 if a serial sum will do."""
-    return 1 << max(terms.bit_length() // 2, 10) if terms > LONGEST_PLAIN_DOT else 0
+    is_long = is_symbolic(terms) or terms > LONGEST_PLAIN_DOT
+    return 1 << max(typical(terms).bit_length() // 2, 10) if is_long else 0
 
 
 class Accumulators:

@@ -39,7 +39,7 @@ class Placeholder:
     def stored(self, *index: Expr) -> Expr:
         """The element in its storage type."""
         own = index[len(index) - len(self.info.shape) :]
-        logical = [i if size > 1 else 0 for i, size in zip(own, self.info.shape, strict=True)]
+        logical = [i if size != 1 else 0 for i, size in zip(own, self.info.shape, strict=True)]
         if self.info.view:
             logical[-1] += self.info.view.offset
         return self.tensor(*(logical[axis] for axis in self.info.memory_order))

@@ -3,14 +3,17 @@
 result[g, m, n] = Σ over tap and k of  input[row(g, m, tap) + k × k_stride] × weight[g, tap, k, n]
 """
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Self
 
 from tvm import tirx
 
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, offset_of, unravel, within
 from tvm_acl_fusion.schedules.ops import ConvTranspose2d, Pool2d, TensorInfo
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
 from tvm_acl_fusion.schedules.ops.kernel import Problem
 from tvm_acl_fusion.schedules.ops.operators import GroupedConv2d
 
@@ -19,19 +22,30 @@ from tvm_acl_fusion.schedules.ops.operators import GroupedConv2d
 class Axis:
     """The geometry of a sliding window along the height or the width."""
 
-    size: int
-    outputs: int
+    size: Size
+    outputs: Size
     kernel: int
     stride: int
     dilation: int
     padding: int
+    overhang: int  # the most that a window may reach past the end
 
     def source(self, output: Expr, tap: Expr) -> Expr:
         return output * self.stride + tap * self.dilation - self.padding
 
+    @property
+    def is_symbolic(self) -> bool:
+        return is_symbolic(self.size, self.outputs)
+
+    def highest(self, tap: int) -> Size:
+        """An upper bound on the position that this tap reads."""
+        if self.is_symbolic:
+            return self.size - 1 + self.overhang - (self.kernel - 1 - tap) * self.dilation
+        return self.source(self.outputs - 1, tap)
+
     def contains(self, source: Expr) -> Expr:
         """Whether a position from `source` is in the image, and not in the padding."""
-        return within(source, self.size, -self.padding, self.source(self.outputs - 1, self.kernel - 1))
+        return within(source, self.size, -self.padding, self.highest(self.kernel - 1))
 
 
 def window_axes(problem: Problem) -> tuple[Axis, Axis]:
@@ -39,7 +53,11 @@ def window_axes(problem: Problem) -> tuple[Axis, Axis]:
     assert isinstance(op, GroupedConv2d | ConvTranspose2d | Pool2d)
     kernel = op.kernel if isinstance(op, Pool2d) else problem.inputs[1].shape[1:3]
     sizes, outputs, window = problem.inputs[0].shape[1:3], problem.output.shape[1:3], op.window
-    height, width = map(Axis, sizes, outputs, kernel, window.stride, window.dilation, window.padding)
+    rounds_up = isinstance(op, Pool2d) and op.ceil_mode
+    overhangs = [
+        after + rounds_up * (stride - 1) for after, stride in zip(window.padding[2:], window.stride, strict=True)
+    ]
+    height, width = map(Axis, sizes, outputs, kernel, window.stride, window.dilation, window.padding, overhangs)
     return height, width
 
 
@@ -49,25 +67,32 @@ def pixel_offset(image: TensorInfo, batch: Expr, y: Expr, x: Expr) -> Expr:
 
 def is_aligned(tensor: TensorInfo, lanes: int) -> bool:
     """Whether every run of `lanes` channels that starts at a multiple of `lanes` is one aligned vector."""
-    outer = [stride for size, stride in zip(tensor.shape[:-1], tensor.strides, strict=False) if size > 1]
+    outer = [stride for size, stride in zip(tensor.shape[:-1], tensor.strides, strict=False) if size != 1]
     return tensor.strides[-1:] == (1,) and all(offset % lanes == 0 for offset in [tensor.offset, *outer])
 
 
 class Contraction(ABC):
-    groups: int
-    m: int  # rows of the result
-    n: int  # columns of the result, in one group
+    groups: Size
+    m: Size  # rows of the result
+    n: Size  # columns of the result, in one group
     taps: int = 1
-    k: int  # terms of the sum, in one tap
+    k: Size  # terms of the sum, in one tap
     source: TensorInfo
 
     @property
-    def k_stride(self) -> int:
+    def k_stride(self) -> Size:
         return self.source.strides[-1]
 
     @property
     def flops(self) -> int:
-        return 2 * self.groups * self.m * self.n * self.taps * self.k
+        """At the typical size."""
+        return typical(2 * self.groups * self.m * self.n * self.taps * self.k)
+
+    def at_typical_size(self) -> Self:
+        """A copy with numbers for its sizes, for the cost models."""
+        fixed = copy.copy(self)
+        fixed.groups, fixed.m, fixed.n, fixed.k = map(typical, (self.groups, self.m, self.n, self.k))
+        return fixed
 
     def reads_vectors(self, lanes: int) -> bool:
         return self.k % lanes == 0 and is_aligned(self.source, lanes)
@@ -188,7 +213,7 @@ class MatrixProduct(Contraction):
         self.space = problem.output.shape[:-1]
         self.k, self.n = self.right.shape[-2:]
         self.groups = 1 if math.prod(self.right.shape[:-2]) == 1 else math.prod(self.space[:-1])
-        self.m = math.prod(self.space) // self.groups
+        self.m = math.prod(self.space) if self.groups == 1 else self.space[-1]
 
     def row(self, g: Expr, m: Expr, tap: Expr) -> tuple[Expr, Expr]:
         strides = broadcast_strides(self.source, len(self.space) + 1)
@@ -203,9 +228,9 @@ class MatrixProduct(Contraction):
         return g * self.m + m, 0, True
 
 
-def broadcast_strides(tensor: TensorInfo, rank: int) -> list[int]:
+def broadcast_strides(tensor: TensorInfo, rank: int) -> list[Size]:
     """The tensor's strides when it is broadcast to `rank` axes."""
-    strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.strides, strict=True)]
+    strides = [stride if size != 1 else 0 for size, stride in zip(tensor.shape, tensor.strides, strict=True)]
     return [0] * (rank - len(strides)) + strides
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from tvm import tirx
 
+from tvm_acl_fusion.schedules.ops.dims import Size, Symbol, is_at_least, is_symbolic, of_symbol
+
 Expr = Any  # a TIR expression, or a Python number or bool that stands for one
 
 
@@ -13,7 +15,7 @@ def ceil_div(a: Expr, b: int) -> Expr:
     return (a + (b - 1)) // b
 
 
-def round_up(a: int, b: int) -> int:
+def round_up(a: Size, b: int) -> Size:
     return ceil_div(a, b) * b
 
 
@@ -21,20 +23,36 @@ def divisors(n: int, limit: int) -> list[int]:
     return [d for d in range(1, min(n, limit) + 1) if n % d == 0]
 
 
-def unravel(index: Expr, sizes: Sequence[int]) -> list[Expr]:
+def as_size(variable: tirx.Var, typical: int) -> Size:
+    """A count that a kernel has computed, for code that takes sizes."""
+    return of_symbol(Symbol(variable.name, 0, typical, variable))
+
+
+def as_float(size: Size) -> Expr:
+    return size.value.astype("float32") if is_symbolic(size) else float(size)
+
+
+def clamped(index: Expr, total: Size, tile: int) -> Expr:
+    """In the last tile of a symbolic size, an index past the end repeats the last one."""
+    return tirx.min(index, total - 1) if is_symbolic(total % tile) else index
+
+
+def unravel(index: Expr, sizes: Sequence[Size]) -> list[Expr]:
     """The digits of a row-major `index`."""
+    # TVM cannot tell that a symbolic size is positive, and would correct each division for the sign.
+    truncates = is_symbolic(*sizes[1:]) and not isinstance(index, int)
     digits = []
     for size in reversed(sizes[1:]):
-        digits.append(index % size)
-        index = index // size
+        digits.append(tirx.truncmod(index, size) if truncates else index % size)
+        index = tirx.truncdiv(index, size) if truncates else index // size
     return [index, *reversed(digits)][: len(sizes)]
 
 
-def offset_of(index: Expr, sizes: Sequence[int], strides: Sequence[int]) -> Expr:
+def offset_of(index: Expr, sizes: Sequence[Size], strides: Sequence[Size]) -> Expr:
     """Where the row-major `index` over `sizes` lies in memory. Axes that are adjacent there need no division."""
-    runs: list[tuple[int, int]] = []
+    runs: list[tuple[Size, Size]] = []
     for size, stride in zip(sizes, strides, strict=True):
-        if size > 1:
+        if size != 1:
             outer = runs.pop()[0] if runs and runs[-1][1] == size * stride else 1
             runs.append((outer * size, stride))
     digits = unravel(index, [size for size, _ in runs])
@@ -49,9 +67,9 @@ def all_of(*conditions: Expr) -> Expr:
     return reduce(tirx.And, unknown) if unknown else True
 
 
-def within(index: Expr, size: int, lowest: int, highest: int) -> Expr:
-    """Whether 0 <= index < size, given the lowest and highest values that `index` takes."""
-    return all_of(lowest >= 0 or index >= 0, highest < size or index < size)
+def within(index: Expr, size: Size, lowest: Size, highest: Size) -> Expr:
+    """Whether 0 <= index < size, given bounds on the values that `index` takes."""
+    return all_of(is_at_least(lowest, 0) or index >= 0, is_at_least(size, highest + 1) or index < size)
 
 
 def guarded(condition: Expr, value: Expr, otherwise: float = 0) -> Expr:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from tvm_acl_fusion.schedules.codegen.contraction import contraction_of
 from tvm_acl_fusion.schedules.codegen.indexing import Expr
 from tvm_acl_fusion.schedules.ops import ChannelView, Conv2d, ConvTranspose2d, Quantization, TensorInfo
+from tvm_acl_fusion.schedules.ops.dims import is_at_least, is_symbolic
 from tvm_acl_fusion.schedules.ops.dots import BF16, FLOAT32, MMA, MMA_TF32, S8S8, S16, U8S8, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Problem
 from tvm_acl_fusion.schedules.ops.targets import Target
@@ -22,7 +23,7 @@ _LONGEST_INTEGER_SUM = 2**31 // 255**2  # products of 8-bit values that cannot o
 def is_integer(problem: Problem) -> bool:
     """Whether a conv or matmul runs in integers."""
     gemm = contraction_of(problem)
-    return all(tensor.quantization for tensor in problem.inputs) and gemm.taps * gemm.k <= _LONGEST_INTEGER_SUM
+    return all(x.quantization for x in problem.inputs) and is_at_least(_LONGEST_INTEGER_SUM, gemm.taps * gemm.k)
 
 
 def integer_dot(weights: TensorInfo, target: Target) -> Dot:
@@ -37,6 +38,8 @@ def legal_dots(problem: Problem, target: Target) -> list[Dot]:
     source, weights = problem.inputs
     if is_integer(problem):
         return [S16 if source.dtype == "int16" else integer_dot(weights, target)]
+    if is_symbolic(contraction_of(problem).k):
+        return [FLOAT32]
     if weights.dtype == "bfloat16" and BF16 in target.dots:
         return [BF16, FLOAT32]
     if weights.dtype == "float16" and MMA in target.dots:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tvm import s_tir, tirx
 
 from tvm_acl_fusion.schedules.codegen.indexing import Expr
+from tvm_acl_fusion.schedules.ops.dims import Size, from_tir, is_annotated, is_symbolic, typical
 
 
 @dataclass
@@ -19,8 +20,14 @@ class LoopNest:
     reductions: list[Expr]
 
 
+def size_of(schedule: s_tir.Schedule, loop: Expr) -> Size:
+    return from_tir(schedule.get(loop).extent)
+
+
 def extent(schedule: s_tir.Schedule, *loops: Expr) -> int:
-    return math.prod(int(schedule.get(loop).extent) for loop in loops)
+    """The number of iterations at the typical size. A symbolic loop never counts as a unit loop."""
+    sizes = [size_of(schedule, loop) for loop in loops]
+    return math.prod(max(typical(size), 2) if is_symbolic(size) else size for size in sizes)
 
 
 def blocks(schedule: s_tir.Schedule) -> list[Expr]:
@@ -32,14 +39,15 @@ def is_reduction(schedule: s_tir.Schedule, block: Expr) -> bool:
 
 
 def is_plain(function: tirx.PrimFunc) -> bool:
-    """Whether it is nothing but serial loop nests of fixed size around blocks with a variable for each loop."""
+    """Whether it is nothing but rectangular serial loop nests around blocks with a variable for each loop."""
 
     def plain(statement: Expr, depth: int) -> bool:
         if isinstance(statement, tirx.SeqStmt):
             return all(plain(part, depth) for part in statement.seq)
         if isinstance(statement, tirx.For):
-            fixed = statement.kind == tirx.ForKind.SERIAL and isinstance(statement.extent, tirx.IntImm)
-            return fixed and statement.extent.value > 0 and plain(statement.body, depth + 1)
+            size = statement.extent
+            is_rectangular = all(map(is_annotated, tirx.analysis.undefined_vars(size))) and from_tir(size) != 0
+            return statement.kind == tirx.ForKind.SERIAL and is_rectangular and plain(statement.body, depth + 1)
         if not isinstance(statement, s_tir.SBlockRealize):
             return False
         axes = statement.block.iter_vars
@@ -89,8 +97,8 @@ def split_into_loop_nests(schedule: s_tir.Schedule) -> list[LoopNest]:
     return nests
 
 
-def _sizes(schedule: s_tir.Schedule, loops: list[Expr]) -> list[int]:
-    return [size for loop in loops if (size := extent(schedule, loop)) > 1]
+def _sizes(schedule: s_tir.Schedule, loops: list[Expr]) -> list[Size]:
+    return [size for loop in loops if (size := size_of(schedule, loop)) != 1]
 
 
 def move_to_registers(schedule: s_tir.Schedule, block: Expr, loop: Expr, scope: str) -> tuple[list[Expr], list[Expr]]:

@@ -1,18 +1,18 @@
-"""Passes a quantised kernel's scales and zero points as scalar arguments, so that its code does not depend on them.
+"""Passes symbolic sizes, scales and zero points as scalar arguments, so that a kernel's code does not depend on them.
 
 Layers of one shape then share a kernel, and a model that is calibrated anew finds its kernels in the cache.
 A float32 is passed as its bits, because TVM would compile a function for each float argument.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import tirx
 
-from tvm_acl_fusion.schedules.ops import Epilogue, Literal, Quantization, Step, TensorInfo
-from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
+from tvm_acl_fusion.schedules.ops import Literal, Quantization
+from tvm_acl_fusion.schedules.ops.dims import Dim, Symbol, annotated, known_divisor, of_symbol, typical
+from tvm_acl_fusion.schedules.ops.kernel import Kernel, map_leaves
 from tvm_acl_fusion.schedules.ops.targets import Target
 
 _MAX_SCALARS = 48  # with the tensors, they fit the 1,024 bytes of arguments that OpenCL promises
@@ -25,15 +25,6 @@ class _Scalar:
     dtype: str
 
 
-def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Applies `change` to each quantisation, literal and scalar in a kernel's description, in a fixed order."""
-    if isinstance(value, tuple):
-        return tuple(_mapped(item, change) for item in value)
-    if isinstance(value, Kernel | Problem | Epilogue | Step | TensorInfo):
-        return replace(value, **{x.name: _mapped(getattr(value, x.name), change) for x in fields(value)})
-    return change(value) if isinstance(value, Quantization | Literal | _Scalar) else value
-
-
 def extract_scalars(kernel: Kernel) -> tuple[Kernel, tuple[int, ...]]:
     """Returns the kernel without its numbers, and those numbers. An identity stays, since it saves instructions."""
     values: list[int] = []
@@ -44,17 +35,35 @@ def extract_scalars(kernel: Kernel) -> tuple[Kernel, tuple[int, ...]]:
         values.append(value if isinstance(value, int) else Literal.of(value).bits)
         return _Scalar("int32" if isinstance(value, int) else "float32")
 
-    def change(x: Quantization | Literal) -> Any:
+    def change(x: Any) -> Any:
         if isinstance(x, Quantization):
             return Quantization(extract(x.zero, 0), extract(float(x.scale), 1))
-        return scalar if isinstance(scalar := extract(x.value, 0), _Scalar) else x
+        return scalar if isinstance(x, Literal) and isinstance(scalar := extract(x.value, 0), _Scalar) else x
 
-    return _mapped(kernel, change), tuple(values)
+    return map_leaves(kernel, change), tuple(values)
+
+
+def extract_sizes(kernel: Kernel) -> tuple[Kernel, tuple[Dim, ...]]:
+    """Returns the kernel with a symbol of its own for each symbolic size, and those sizes. Constant factors stay."""
+    symbols: dict[Dim, Dim] = {}
+
+    def change(x: Any) -> Any:
+        if not isinstance(x, Dim):
+            return x
+        factor = known_divisor(x)
+        own = of_symbol(annotated(f"size{len(symbols)}at{typical(x // factor)}", 0, typical(x // factor)))
+        return factor * symbols.setdefault(x // factor, own)
+
+    return map_leaves(kernel, change), tuple(symbols)
 
 
 def generate(kernel: Kernel, target: Target) -> tirx.PrimFunc:
-    """Returns the kernel's scheduled function. Its scalar parameters come before its tensors."""
+    """Returns the kernel's scheduled function. Its parameters are the numbers, the sizes and then the tensors."""
     variables: list[tirx.Var] = []
+    sizes: dict[Symbol, tirx.Var] = {}
+
+    def with_variable(symbol: Symbol) -> Dim:
+        return of_symbol(replace(symbol, value=sizes.setdefault(symbol, tirx.Var(symbol.name, "int32"))))
 
     def bind(x: Any) -> Any:
         if isinstance(x, Quantization):
@@ -62,10 +71,11 @@ def generate(kernel: Kernel, target: Target) -> tirx.PrimFunc:
         if isinstance(x, _Scalar):
             variables.append(variable := tirx.Var("scalar", "int32"))
             return variable if x.dtype == "int32" else tirx.reinterpret(x.dtype, variable)
-        return x
+        return x.substitute(with_variable) if isinstance(x, Dim) else x
 
-    bound = _mapped(kernel, bind)
-    return kernel.emitter(replace(bound, scalars=tuple(variables)), target).with_attr("global_symbol", kernel.name)
+    bound = map_leaves(kernel, bind)
+    function = kernel.emitter(replace(bound, scalars=(*variables, *sizes.values())), target)
+    return function.with_attr("global_symbol", kernel.name)
 
 
 def with_scalars(function: tirx.PrimFunc, kernel: Kernel) -> tirx.PrimFunc:

@@ -18,6 +18,7 @@ from tvm_acl_fusion.schedules.codegen.math import PolynomialMath
 from tvm_acl_fusion.schedules.cpu import dot_intrinsics, fallback
 from tvm_acl_fusion.schedules.cpu.rows import row_spans, vectors, window_rows
 from tvm_acl_fusion.schedules.ops import Epilogue
+from tvm_acl_fusion.schedules.ops.dims import Size, to_tir
 from tvm_acl_fusion.schedules.ops.dots import BF16, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget
@@ -46,7 +47,7 @@ class CpuCodegen(Codegen):
     def fetch(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
         if lanes == 1 or stride == 0:
             return filled(tensor[offset], lanes)
-        return tensor[tirx.Ramp(tirx.convert(offset), stride, lanes)]
+        return tensor[tirx.Ramp(tirx.convert(offset), to_tir(stride), lanes)]
 
     def store(self, tensor: Argument, offset: Expr, value: Expr) -> None:
         lanes = lanes_of(value)
@@ -66,18 +67,18 @@ class CpuCodegen(Codegen):
     def evaluate(self, epilogue: Epilogue, root: Expr, inputs: Sequence[Expr]) -> list[Expr]:
         return evaluate(epilogue, root, inputs, self.math, lanes_of(root))
 
-    def points(self, rows: int, widths: Sequence[int]) -> Iterator[Point]:
+    def points(self, rows: Size, widths: Sequence[Size]) -> Iterator[Point]:
         with loop(rows, "row", parallel=self.parallel) as row:
             for segment, width in enumerate(widths):
                 for column, lanes in vectors(width, self.target.lanes):
                     yield Point(row, column, lanes, segment)
 
-    def rows(self, rows: int, width: int) -> Iterator[tuple[Expr, Iterable[tuple[Expr, int]]]]:
+    def rows(self, rows: Size, width: Size) -> Iterator[tuple[Expr, Iterable[tuple[Expr, int]]]]:
         with loop(rows, "row", parallel=self.parallel) as row:
             yield row, vectors(width, self.lanes)
 
     def spans(
-        self, rows: int, width: Axis, channels: int, m0: int, n0: int, splits: int
+        self, rows: Size, width: Axis, channels: int, m0: int, n0: int, splits: int
     ) -> Iterator[tuple[Point, Span]]:
         parts = gcd(splits, channels)
         with loop(parts * rows, "item", parallel=self.parallel) as item:

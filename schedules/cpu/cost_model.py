@@ -6,6 +6,7 @@ from dataclasses import replace
 from tvm_acl_fusion.schedules.codegen.contraction import Contraction
 from tvm_acl_fusion.schedules.codegen.indexing import ceil_div, round_up
 from tvm_acl_fusion.schedules.cpu.gemm import CpuTile
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
 from tvm_acl_fusion.schedules.ops.dots import S16, Dot
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget
 
@@ -15,6 +16,7 @@ _COLD_BYTES_A_CYCLE = 6  # from DRAM or the last-level cache, where weights are 
 _L2_SHARE = 64 * 1024  # float32 values of one operand that stay in L2 beside the other's
 _LEAST_BLOCK_ROWS = 64  # each block fetches the weights again, so a smaller one would wait for them
 _ROW_POINTERS = 8  # that fit in general-purpose registers
+_LEAST_SYMBOLIC = 24
 _FMA_LATENCY = 4  # cycles; two issue in each cycle
 _EMULATED_DOT_COST = 3  # instructions for a dot product that the CPU lacks
 
@@ -25,17 +27,24 @@ def _step_cycles(rows: int, vectors: int) -> float:
     return max(rows * vectors / 2, loads / 2, _FMA_LATENCY) + loads / 16
 
 
-def _tile_counts(total: int, size: int) -> list[tuple[int, int]]:
-    """(count, size) of the full tiles and of the remainder."""
+def _tile_counts(total: Size, size: int) -> list[tuple[float, int]]:
+    """(count, size) of the full tiles and of the remainder. Of a symbolic total, half a tile is lost on average."""
+    if is_symbolic(total):
+        return [((_planned(total) + (size - 1) / 2) / size * typical(total) / _planned(total), size)]
     return [(count, piece) for count, piece in [(total // size, size), (1, total % size)] if count and piece]
 
 
-def _register_tiles(m: int, n: int, largest_m0: int, lanes: int, registers: int) -> list[tuple[float, int, int]]:
+def _planned(total: Size) -> int:
+    """The size to choose a tile for. A symbolic one that is typically tiny, such as a batch, may not always be."""
+    return max(typical(total), _LEAST_SYMBOLIC) if is_symbolic(total) else total
+
+
+def _register_tiles(m: Size, n: Size, largest_m0: int, lanes: int, registers: int) -> list[tuple[float, int, int]]:
     """(cycles for one step along K, m0, n0) of each tile that fits the registers, the fastest first."""
     n_vectors, choices = ceil_div(n, lanes), []
-    for vectors in range(1, min(n_vectors, 4) + 1):
+    for vectors in range(1, min(typical(n_vectors), 4) + 1):
         # Beside the accumulators, registers hold a row of weights and one broadcast input.
-        for m0 in range(1, min(m, largest_m0, (registers - 1) // vectors - 1) + 1):
+        for m0 in range(1, min(_planned(m), largest_m0, (registers - 1) // vectors - 1) + 1):
             cycles = sum(
                 down * across * _step_cycles(rows, width)
                 for down, rows in _tile_counts(m, m0)
@@ -55,18 +64,24 @@ def _cache_blocks(gemm: Contraction) -> int | None:
     return round_up(blocks, 2) if weights < gemm.m * (gemm.k + gemm.n) else blocks
 
 
-def ranked(gemm: Contraction, dot: Dot, target: CpuTarget, row_length: int = 0) -> list[tuple[float, CpuTile]]:
+def ranked(gemm: Contraction, dot: Dot, target: CpuTarget, row_length: Size = 0) -> list[tuple[float, CpuTile]]:
     """Tiles with their cycles, the fastest first. With a `row_length`, a tile lies within one output row."""
     registers = target.registers - (1 if dot == S16 else 0)  # its products wait in a register to be added
     slowness = _EMULATED_DOT_COST if dot.is_packed and dot not in target.dots else 1
-    length, largest_m0, k = row_length or gemm.m, registers if row_length else _ROW_POINTERS, gemm.taps * gemm.k
-    estimates = []
-    for cycles, m0, n0 in _register_tiles(length, gemm.n, largest_m0, target.lanes, registers):
-        tiles = ceil_div(gemm.m, row_length or m0)
+    length, largest_m0 = row_length or gemm.m, registers if row_length else _ROW_POINTERS
+    candidates = _register_tiles(length, gemm.n, largest_m0, target.lanes, registers)
+    least_block_rows = _LEAST_BLOCK_ROWS if is_symbolic(gemm.m) else 1
+    gemm, estimates = gemm.at_typical_size(), []
+    k = gemm.taps * gemm.k
+    for cycles, m0, n0 in candidates:
+        rows = typical(row_length) or m0
+        tiles = ceil_div(gemm.m, rows)
         if tiles > 1 and 2 * 4 * k * n0 > L2_BYTES * 7 // 8:  # prefetching the next panel would evict this one
             cycles *= 1.1
-        tile = CpuTile(m0, n0, ceil_div(tiles, _cache_blocks(gemm) or tiles), dot)
-        estimates.append((cycles * k * gemm.groups * (gemm.m // length) * slowness, tile))
+        blocks = _cache_blocks(gemm)
+        block = max(ceil_div(tiles, blocks), ceil_div(least_block_rows, rows)) if blocks else 1
+        cycles *= k * gemm.groups * max(gemm.m // typical(length), 1) * slowness
+        estimates.append((cycles, CpuTile(m0, n0, block, dot)))
     return sorted(estimates, key=lambda estimate: estimate[0])
 
 

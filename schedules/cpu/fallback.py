@@ -14,9 +14,11 @@ from tvm_acl_fusion.schedules.codegen.loop_nests import (
     extent,
     is_plain,
     move_to_registers,
+    size_of,
     split_into_loop_nests,
     split_rows,
 )
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, known_divisor
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget
 
 _STACK = "global"  # on a CPU, TVM puts small buffers of this scope on the stack, and "local" ones on the heap
@@ -24,13 +26,15 @@ _PARALLEL_WORK = 1 << 14  # elements below which waking the other threads costs 
 _PARALLEL_ITEMS = 48  # enough to share out evenly; fusing more loops only adds divisions
 
 
-def _vector_length(size: int, target: CpuTarget, vectors: int) -> int:
-    """Divides `size`, because TVM turns a ragged vector into scalars."""
-    return max(divisors(size, vectors * target.lanes), key=lambda d: (d % target.lanes == 0, d))
+def _vector_length(size: Size, target: CpuTarget, vectors: int) -> int:
+    """Divides `size` if it can, because a ragged vector is computed as scalars."""
+    if is_symbolic(size % target.lanes):
+        return target.lanes
+    return max(divisors(known_divisor(size), vectors * target.lanes), key=lambda d: (d % target.lanes == 0, d))
 
 
 def _vectorize(schedule: s_tir.Schedule, loop: Expr) -> None:
-    if extent(schedule, loop) > 1:
+    if not is_symbolic(size := size_of(schedule, loop)) and size > 1:
         schedule.vectorize(loop)
 
 
@@ -49,7 +53,7 @@ def _schedule_nest(schedule: s_tir.Schedule, nest: LoopNest, target: CpuTarget) 
     reducing = [loop for block in nest.reductions for loop in schedule.get_loops(block)]
     work = max(extent(schedule, *spatial, *nest.reduced), extent(schedule, *reducing))
     last = max((i for i, loop in enumerate(spatial) if extent(schedule, loop) > 1), default=0)
-    length = _vector_length(extent(schedule, spatial[last]), target, vectors=4)
+    length = _vector_length(size_of(schedule, spatial[last]), target, vectors=4)
     tile, vector = schedule.split(spatial[last], [None, length])
     accumulators = [(block, *move_to_registers(schedule, block, tile, _STACK)) for block in nest.reductions]
     if work >= _PARALLEL_WORK:
@@ -77,7 +81,7 @@ def schedule_rows(function: tirx.PrimFunc, target: CpuTarget) -> tirx.PrimFunc:
     """Each reduction keeps a vector of partial results, and the row stays in cache between the passes."""
     schedule = s_tir.Schedule(function)
     reductions, rows, columns = split_rows(schedule)
-    length = _vector_length(extent(schedule, columns), target, vectors=1)
+    length = _vector_length(size_of(schedule, columns), target, vectors=1)
     accumulators = []
     for block in reversed(reductions):
         partial = schedule.rfactor(schedule.split(schedule.get_loops(block)[-1], [None, length])[1], -1)

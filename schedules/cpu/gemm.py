@@ -7,31 +7,47 @@ parallel for block of tiles, group, panel of weights, tile in the block:
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any, ClassVar
 
 from tvm import ir, tirx
 
-from tvm_acl_fusion.schedules.codegen.backend import EpilogueWriter, GemmOperands
+from tvm_acl_fusion.schedules.codegen.backend import EpilogueWriter, GemmOperands, Span
 from tvm_acl_fusion.schedules.codegen.builder import (
     Accumulators,
     Array,
     branch_on_tile_size,
+    if_else,
     let,
     loop,
     pragma,
     run,
+    scratch,
     summation_block,
     when,
 )
 from tvm_acl_fusion.schedules.codegen.contraction import Contraction, Convolution, pixel_offset
-from tvm_acl_fusion.schedules.codegen.conversion import widen
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, adjacent, ceil_div, divisors, filled, is_constant, unravel
+from tvm_acl_fusion.schedules.codegen.conversion import narrow, widen
+from tvm_acl_fusion.schedules.codegen.indexing import (
+    Expr,
+    adjacent,
+    all_of,
+    as_size,
+    ceil_div,
+    clamped,
+    divisors,
+    filled,
+    is_constant,
+    unravel,
+)
 from tvm_acl_fusion.schedules.cpu.backend import CpuCodegen
-from tvm_acl_fusion.schedules.cpu.rows import padding_rows, row_spans, window_rows
-from tvm_acl_fusion.schedules.ops import Declined
+from tvm_acl_fusion.schedules.cpu.rows import padding_rows, row_spans, symbolic_spans, vectors, window_rows
+from tvm_acl_fusion.schedules.ops import Declined, TensorInfo
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, known_divisor, typical
 from tvm_acl_fusion.schedules.ops.dots import FLOAT32, Dot
 from tvm_acl_fusion.schedules.ops.targets import CACHE_LINE, CpuTarget, Target
 
@@ -51,6 +67,7 @@ define ptr @choose_pointer(i1 %condition, ptr %yes, ptr %no) {
 _WIDENED = 128  # values of each row
 
 _Reader = Callable[[Expr, int], Expr]  # so many values of one row of the input, from the k-th on
+_RowReader = Callable[[Expr], _Reader]  # for the pixel at this distance from a span's first
 
 
 def prefetch(array: Array, index: Expr) -> None:
@@ -105,7 +122,7 @@ class _LoopNest:
     def emit(self) -> None:
         conv = self.contraction
         with pragma("import_llvm", _HELPERS):
-            if self.operands.indirection is None and isinstance(conv, Convolution) and not conv.is_pointwise:
+            if self.operands.zero_row is None and isinstance(conv, Convolution) and not conv.is_pointwise:
                 self._tiles_within_image_rows(conv)
             else:
                 self._tiles_of_any_rows()
@@ -116,21 +133,24 @@ class _LoopNest:
         rows = self.operands.indirection or contraction.row
         for work in self._parallel_tiles(ceil_div(contraction.m, m0)):
             for height in branch_on_tile_size(work.tile, contraction.m, m0):
-                tile = self._tile(height, work)
+                tile, own = (
+                    self._tile(height, work),
+                    [clamped(work.tile * m0 + m, contraction.m, m0) for m in range(height)],
+                )
                 with loop(contraction.taps, "tap") as tap:
-                    readers = {m: self._reader(*rows(work.group, work.tile * m0 + m, tap)) for m in range(height)}
+                    readers = {m: self._reader(*rows(work.group, row, tap)) for m, row in enumerate(own)}
                     self._multiply(tile, work, tap * contraction.k, contraction.k, readers)
-                self._finish(tile, work, work.tile * m0)
+                self._finish(tile, work, own)
 
     def _tiles_within_image_rows(self, conv: Convolution) -> None:
         """A tile is m0 pixels of one output row, read at fixed distances from one pointer.
 
         Padding is skipped, unless it holds a zero point: the compensation then counts on it for every tap.
         """
-        height, width, pixel = conv.height, conv.width, conv.source.strides[2]
+        height, width = conv.height, conv.width
         for work in self._parallel_tiles(conv.pixels[0] * height.outputs):
             batch, output_y = unravel(work.tile, conv.pixels[:2])
-            for span in row_spans(width, self.config.m0):
+            for span, locate in self._spans(conv, work, batch):
                 tile = self._tile(span.length, work)
                 word = filled(self.operands.padding, 1, "int32")
                 padding = dict.fromkeys(
@@ -141,55 +161,116 @@ class _LoopNest:
                     for s in range(width.kernel)
                 ]
                 for r, y in window_rows(height, output_y):
-                    first_tap = 0
+                    first_tap, reader = 0, locate(y)
                     for pixels, run_of_taps in groupby(pixels_by_tap):
                         taps = len(list(run_of_taps))
                         # Unrolled, short taps would share their pixels, for which there are no registers.
                         count = tirx.call_pure_extern("int32", "opaque", taps) if taps > 1 and conv.k < 3 else taps
                         with loop(count, "s") as nth:
                             s = first_tap + nth
-                            x = width.source(span.start, s)
-                            first = let(pixel_offset(conv.source, batch, y, x) + conv.group_offset(work.group), "first")
-                            readers = padding | {m: self._reader(first + m * width.stride * pixel) for m in pixels}
+                            readers = padding | {m: reader(s * width.dilation + m * width.stride) for m in pixels}
                             self._multiply(tile, work, (r * width.kernel + s) * conv.k, conv.k, readers)
                         first_tap += taps
                 for r in padding_rows(height, output_y) if padding else ():
                     self._multiply(tile, work, r * width.kernel * conv.k, width.kernel * conv.k, padding)
-                self._finish(tile, work, work.tile * width.outputs + span.start)
+                first = work.tile * width.outputs + span.start
+                self._finish(tile, work, [first + m for m in range(span.length)], span.writes)
+
+    def _spans(
+        self, conv: Convolution, work: _Work, batch: Expr
+    ) -> Iterator[tuple[Span, Callable[[Expr], _RowReader]]]:
+        """Yields each span of an output row, with a function that prepares to read the input's row y."""
+
+        def start(span: Span, y: Expr) -> Expr:
+            x = conv.width.source(span.start, 0)
+            return let(pixel_offset(conv.source, batch, y, x) + conv.group_offset(work.group), "first")
+
+        def in_place(span: Span, y: Expr) -> _RowReader:
+            first = start(span, y)
+            return lambda distance: self._reader(first + distance * conv.source.strides[2])
+
+        def through_a_copy(span: Span, is_interior: Expr, y: Expr) -> _RowReader:
+            return self._padded_row(conv, span, is_interior, start(span, y))
+
+        if conv.width.is_symbolic:
+            for span, is_interior in symbolic_spans(conv.width, self.config.m0):
+                yield span._replace(reads=lambda _: True), partial(through_a_copy, span, is_interior)
+        else:
+            yield from ((span, partial(in_place, span)) for span in row_spans(conv.width, self.config.m0))
+
+    def _padded_row(self, conv: Convolution, span: Span, is_interior: Expr, first: Expr) -> _RowReader:
+        """A span at the border of a symbolic width reads a padded copy, so that one micro-kernel serves all spans."""
+        source, (pixel, step), order = self.operands.source, conv.source.strides[2:], conv.source.memory_order
+        reach = (span.length - 1) * conv.width.stride + (conv.width.kernel - 1) * conv.width.dilation + 1
+        own_step = step if order.index(3) > order.index(2) else reach * pixel
+        size = (reach - 1) * pixel + (conv.k - 1) * own_step + 1
+        copy = scratch("padded", TensorInfo((size,), source.info.dtype))
+        if self.config.dot.is_packed:
+            zero = filled(self.operands.padding, 1, "int32")
+        else:
+            zero = narrow(filled(0, 1), source.info, self.writer.codegen.math)
+        with when(tirx.Not(is_interior)), loop(reach, "pixel") as distance:
+            for is_inside in if_else(span.reads(distance)):
+                for k, lanes in vectors(conv.k, self.lanes if step == 1 else 1):
+                    value = source[adjacent(first + distance * pixel + k * step, lanes)] if is_inside else zero
+                    copy[adjacent(distance * pixel + k * own_step, lanes)] = filled(value, lanes)
+        row = self._either(is_interior, source.address(first), copy.address(0), size)
+        stride = step if step == own_step else let(tirx.Select(is_interior, step, own_step), "stride")
+        return lambda distance: self._row_reader(row, distance * pixel, stride)
 
     def _tile(self, rows: int, work: _Work) -> Accumulators:
         block = summation_block(self.contraction.taps * self.contraction.k)
         return Accumulators(rows, ceil_div(work.width, self.lanes), self.lanes, self.multiply_add, block)
 
-    def _parallel_tiles(self, tiles: int) -> Iterator[_Work]:
+    def _parallel_tiles(self, tiles: Size) -> Iterator[_Work]:
         """Threads take consecutive runs of the work, so each keeps a panel or a block in its own cache."""
         contraction, n0 = self.contraction, self.config.n0
-        block = min(self.config.block, tiles)
+        block = min(self.config.block, typical(tiles))
         panels, length = ceil_div(contraction.n, n0), contraction.taps * contraction.k
-        sizes = (ceil_div(tiles, block), contraction.groups, panels, block)
         self._prefetch_step = ceil_div(n0, block) if block * CACHE_LINE >= n0 else 0
-        with loop(math.prod(sizes), "item", parallel=self.parallel) as item:
-            outer, group, panel, inner = (let(digit) for digit in unravel(item, sizes))
-            tile, start = let(outer * block + inner, "tile"), let((group * panels + panel) * (length * n0), "panel")
-            with when(tiles % block == 0 or tile < tiles):
-                for width in branch_on_tile_size(panel, contraction.n, n0):
+        if is_symbolic(tiles) and self.config.block > 1:  # blocks of equal size, so that the threads get equal work
+            blocks = let(tirx.max((tiles + self.config.block // 2) // self.config.block, 1), "blocks")
+            size = as_size(let(tirx.truncdiv(tiles + blocks - 1, blocks), "block"), block)
+            sizes = (as_size(blocks, 1), contraction.groups, panels, size)
+        else:
+            sizes = (ceil_div(tiles, block), contraction.groups, panels, block)
+        for outer, group, panel, inner in self._items(sizes):
+            tile, start = let(outer * sizes[3] + inner, "tile"), let((group * panels + panel) * (length * n0), "panel")
+            with when(sizes[0] * sizes[3] == tiles or tile < tiles):
+                for width in [n0] if is_symbolic(contraction.n) else branch_on_tile_size(panel, contraction.n, n0):
                     ahead = start + length * n0 + inner * (length * self._prefetch_step)
                     yield _Work(group, tile, panel * n0, width, start, ahead)
+
+    def _items(self, sizes: Sequence[Size]) -> Iterator[list[Expr]]:
+        """Emits the loops over these sizes. Fusing symbolic ones costs divisions, which only threads repay."""
+        with ExitStack() as loops:
+            if self.parallel or not is_symbolic(*sizes):
+                item = loops.enter_context(loop(math.prod(sizes), "item", parallel=self.parallel))
+                yield [let(digit) for digit in unravel(item, sizes)]
+            else:
+                yield [loops.enter_context(loop(size, "item")) for size in sizes]
+
+    def _either(self, condition: Expr, yes: Expr, no: Expr, size: Size) -> Array:
+        """The source's values behind one of two pointers."""
+        operands = [ir.StringImm("choose_pointer"), let(tirx.convert(condition), "condition"), yes, no]
+        pointer = let(ir.Call("tirx.call_pure_extern", operands, ret_ty=yes.ty), "pointer")
+        return Array.at("values", pointer, size, self.operands.source.info.buffer_dtype)
+
+    def _row_reader(self, row: Array, offset: Expr, stride: Expr) -> _Reader:
+        info, math = self.operands.source.info, self.writer.codegen.math
+        return lambda k, lanes: widen(row[adjacent(offset + k * stride, lanes)], info, math)
 
     def _reader(self, offset: Expr, exists: Expr = True) -> _Reader:
         source, step, offset = self.operands.source, self.contraction.k_stride, let(offset, "row")
         if exists is True:
             return lambda k, lanes: self.writer.codegen.load(source, offset + k * step, lanes)
         assert self.operands.zero_row
-        exists, inside = let(tirx.convert(exists), "exists"), source.address(offset)
-        operands = [ir.StringImm("choose_pointer"), exists, inside, self.operands.zero_row.address(0)]
-        pointer = let(ir.Call("tirx.call_pure_extern", operands, ret_ty=inside.ty), "pointer")
-        row = Array.at("values", pointer, self.contraction.k * step, source.info.buffer_dtype)
-        stride = 1 if step == 1 else let(tirx.Select(exists, step, 0))
-        return lambda k, lanes: widen(row[adjacent(k * stride, lanes)], source.info, self.writer.codegen.math)
+        exists = let(tirx.convert(exists), "exists")
+        row = self._either(exists, source.address(offset), self.operands.zero_row.address(0), self.contraction.k * step)
+        return self._row_reader(row, 0, 1 if step == 1 else let(tirx.Select(exists, step, 0)))
 
     def _multiply(
-        self, tile: Accumulators, work: _Work, first: Expr, length: int, readers: Mapping[int, _Reader]
+        self, tile: Accumulators, work: _Work, first: Expr, length: Size, readers: Mapping[int, _Reader]
     ) -> None:
         if not readers:
             return
@@ -205,17 +286,17 @@ class _LoopNest:
                 tile.accumulate(m, read(m), weights)
             tile.end_step(first + k)
 
-    def _steps(self, length: int, readers: Mapping[int, _Reader]) -> Iterator[tuple[Expr, Callable[[int], Expr]]]:
+    def _steps(self, length: Size, readers: Mapping[int, _Reader]) -> Iterator[tuple[Expr, Callable[[int], Expr]]]:
         """Emits the loop over K. Yields k, and a function that reads a row's value there.
 
         Halves are widened a few vectors at a time onto the stack, because one by one they would hold up the FMAs.
         """
-        lanes = math.gcd(length, self.lanes)
-        if self.operands.source.info.dtype != "float16" or self.contraction.k_stride > 1 or lanes < 4:
+        lanes = math.gcd(known_divisor(length), self.lanes)
+        if self.operands.source.info.dtype != "float16" or self.contraction.k_stride != 1 or lanes < 4:
             with loop(length, "k") as k:
                 yield k, lambda m: readers[m](k, 1)
             return
-        chunk = lanes * divisors(length // lanes, _WIDENED // lanes)[-1]
+        chunk = lanes * divisors(known_divisor(length // lanes), _WIDENED // lanes)[-1]
         widened = Array.allocate("widened", (max(readers) + 1) * chunk)
         with loop(length // chunk, "chunk") as nth:
             with loop(chunk // lanes, "vector") as vector:
@@ -224,13 +305,29 @@ class _LoopNest:
             with loop(chunk, "k") as k:
                 yield nth * chunk + k, lambda m: widened[m * chunk + k]
 
-    def _finish(self, tile: Accumulators, work: _Work, first_row: Expr) -> None:
+    def _finish(
+        self, tile: Accumulators, work: _Work, rows: Sequence[Expr], writes: Callable[[int], Expr] = lambda m: True
+    ) -> None:
         tile.finish()
-        for m in range(tile.rows):
-            row, column, exists = self.contraction.result(work.group, first_row + m)
-            with when(exists):
-                for v in range(tile.vectors):
-                    lanes = min(self.lanes, work.width - v * self.lanes)
-                    value = self.operands.dequantize(tile[m, v], work.group, work.column + v * self.lanes)
-                    value = value if lanes == self.lanes else tirx.Shuffle([value], list(range(lanes)))
-                    self.writer.write(row, column + work.column + v * self.lanes, value, lanes)
+        for m, own in enumerate(rows):
+            row, column, exists = self.contraction.result(work.group, own)
+            with when(all_of(exists, writes(m))):
+                sums = [
+                    self.operands.dequantize(tile[m, v], work.group, work.column + v * self.lanes)
+                    for v in range(tile.vectors)
+                ]
+                for offset, lanes, value in self._within_columns(sums, work):
+                    self.writer.write(row, column + work.column + offset, value, lanes)
+
+    def _within_columns(self, sums: Sequence[Expr], work: _Work) -> Iterator[tuple[Expr, int, Expr]]:
+        """Yields the parts of one row of a tile that lie in the output: (offset, lanes, value)."""
+        if is_symbolic(self.contraction.n):
+            spilled = Array.allocate("spilled", work.width)
+            for v, value in enumerate(sums):
+                spilled[adjacent(v * self.lanes, self.lanes)] = value
+            width = as_size(let(tirx.min(self.contraction.n - work.column, work.width), "width"), work.width)
+            yield from ((x, lanes, spilled[adjacent(x, lanes)]) for x, lanes in vectors(width, self.lanes))
+            return
+        for v, value in enumerate(sums):
+            lanes = min(self.lanes, work.width - v * self.lanes)
+            yield v * self.lanes, lanes, value if lanes == self.lanes else tirx.Shuffle([value], list(range(lanes)))

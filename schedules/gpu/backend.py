@@ -23,6 +23,7 @@ from tvm_acl_fusion.schedules.gpu.opencl import (
     work_groups,
 )
 from tvm_acl_fusion.schedules.ops import Epilogue
+from tvm_acl_fusion.schedules.ops.dims import Size, typical
 from tvm_acl_fusion.schedules.ops.dots import Dot
 from tvm_acl_fusion.schedules.ops.targets import GpuTarget
 
@@ -67,16 +68,18 @@ class GpuCodegen(Codegen):
         return [pack(values) for values in zip(*by_lane, strict=True)]
 
     @contextmanager
-    def _threads(self, count: int) -> Iterator[Expr]:
+    def _threads(self, count: Size) -> Iterator[Expr]:
         size = fallback.work_group_size(count, self.target)
         with work_groups(ceil_div(count, size), size) as (group, thread):
             index = let(group * size + thread, "index")
             with when(count % size == 0 or index < count):
                 yield index
 
-    def points(self, rows: int, widths: Sequence[int]) -> Iterator[Point]:
+    def points(self, rows: Size, widths: Sequence[Size]) -> Iterator[Point]:
         total = sum(widths)
-        plenty = rows * total >= VECTOR * self.target.cores * self.target.work_group  # else threads matter more
+        plenty = (
+            typical(rows * total) >= VECTOR * self.target.cores * self.target.work_group
+        )  # else threads matter more
         lanes = VECTOR if plenty and all(width % VECTOR == 0 for width in widths) else 1
         with self._threads(rows * total // lanes) as index:
             row, vector = (let(digit) for digit in unravel(index, (rows, total // lanes)))
@@ -87,7 +90,7 @@ class GpuCodegen(Codegen):
                     yield Point(row, column, lanes, segment)
 
     def spans(
-        self, rows: int, width: Axis, channels: int, m0: int, n0: int, splits: int
+        self, rows: Size, width: Axis, channels: int, m0: int, n0: int, splits: int
     ) -> Iterator[tuple[Point, Span]]:
         spans = ceil_div(width.outputs, m0)
         sizes = (rows, spans, channels // n0)
@@ -108,7 +111,7 @@ class GpuCodegen(Codegen):
         """Unrolled, with no branch, so that a thread's loads are all in flight at once."""
         for r in range(height.kernel):
             y = let(height.source(output_y, r), "y")
-            yield r, y, within(y, height.size, height.source(0, r), height.source(height.outputs - 1, r))
+            yield r, y, within(y, height.size, height.source(0, r), height.highest(r))
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return fallback.schedule(function, self.target)

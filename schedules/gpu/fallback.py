@@ -7,25 +7,27 @@ from tvm_acl_fusion.schedules.codegen.loop_nests import (
     extent,
     is_plain,
     move_to_registers,
+    size_of,
     split_into_loop_nests,
     split_rows,
 )
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, known_divisor, typical
 from tvm_acl_fusion.schedules.ops.targets import GpuTarget
 
 _WARP = 32
 _LOADS_IN_FLIGHT = 16  # how far a reduction is unrolled
 
 
-def work_group_size(threads: int, target: GpuTarget) -> int:
+def work_group_size(threads: Size, target: GpuTarget) -> int:
     """Smaller groups where large ones would leave cores idle."""
     size = min(target.work_group, 128)
-    while size > _WARP and threads < size * target.cores:
+    while size > _WARP and typical(threads) < size * target.cores:
         size //= 2
-    return min(size, threads)
+    return size if is_symbolic(threads) else min(size, threads)
 
 
 def _bind(schedule: s_tir.Schedule, loop: Expr, target: GpuTarget) -> None:
-    group, thread = schedule.split(loop, [None, work_group_size(extent(schedule, loop), target)])
+    group, thread = schedule.split(loop, [None, work_group_size(size_of(schedule, loop), target)])
     schedule.bind(group, "blockIdx.x")
     schedule.bind(thread, "threadIdx.x")
 
@@ -33,8 +35,8 @@ def _bind(schedule: s_tir.Schedule, loop: Expr, target: GpuTarget) -> None:
 def _unroll(schedule: s_tir.Schedule, reduced: list[Expr]) -> None:
     budget = _LOADS_IN_FLIGHT
     for loop in reversed(reduced):
-        size = extent(schedule, loop)
-        part = divisors(size, budget)[-1]
+        size = size_of(schedule, loop)
+        part = divisors(known_divisor(size), budget)[-1]
         schedule.unroll(schedule.split(loop, [None, part])[1])
         budget = budget // part if part == size else 1
 

@@ -26,6 +26,7 @@ from tvm_acl_fusion.schedules.codegen.conversion import widen
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, guarded, lanes_of, round_up, unravel
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR, as_type, barrier, lane, load_aligned, pack, work_groups
 from tvm_acl_fusion.schedules.ops import Declined
+from tvm_acl_fusion.schedules.ops.dims import is_symbolic
 from tvm_acl_fusion.schedules.ops.dots import FLOAT32, Dot
 from tvm_acl_fusion.schedules.ops.targets import GpuTarget, Target
 
@@ -232,13 +233,14 @@ class WorkGroupLoopNest:
                     prefetched[slot] = self._load(self.weights, offset, VECTOR)
 
         steps = self.padded_k // k_step
-        fetch(0)
+        with when(not is_symbolic(steps) or steps.value > 0):
+            fetch(0)
         with loop(steps, "step") as step:
             for slot, (local_offset, needed) in enumerate(offsets):
                 with when(needed):
                     self.local[local_offset] = prefetched[slot]
             barrier()
-            if steps > 1:
+            if steps != 1:
                 with when(step + 1 < steps):
                     fetch(step + 1)
             yield step

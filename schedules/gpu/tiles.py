@@ -9,6 +9,7 @@ from tvm_acl_fusion.schedules.gpu import cost_model, tensor_core_cost_model
 from tvm_acl_fusion.schedules.gpu.gemm import RegisterTile, StagedTile
 from tvm_acl_fusion.schedules.gpu.tensor_cores import StagedTensorCoreTile, TensorCoreTile
 from tvm_acl_fusion.schedules.ops import TensorInfo
+from tvm_acl_fusion.schedules.ops.dims import known_divisor
 from tvm_acl_fusion.schedules.ops.dots import FLOAT32, TENSOR_CORE_DOTS, Dot
 from tvm_acl_fusion.schedules.ops.targets import GpuTarget
 
@@ -26,6 +27,7 @@ def launch_cycles(tensors: Sequence[TensorInfo], target: GpuTarget) -> float:
 
 def _ranked(gemm: Contraction, dot: Dot, target: GpuTarget) -> list[tuple[float, RegisterTile]]:
     model = tensor_core_cost_model if dot in TENSOR_CORE_DOTS else cost_model
+    gemm = gemm.at_typical_size()
     return sorted(
         ((model.cycles(gemm, x, target), x) for x in model.legal_tiles(dot, target)), key=lambda pair: pair[0]
     )
@@ -41,10 +43,11 @@ def default(
 ) -> RegisterTile:
     if target.local_memory or dot in TENSOR_CORE_DOTS:
         return _ranked(gemm, dot, target)[0][1]
+    k, gemm = known_divisor(gemm.k), gemm.at_typical_size()
     m0, n0, k0 = (_half_tile if is_half else _float_tile)(gemm, is_indirect, target)
     across = min(_next_power_of_two(ceil_div(gemm.n, n0)), 8, target.work_group)
     down = min(_next_power_of_two(ceil_div(gemm.m, m0)), target.work_group // across)
-    return RegisterTile(m0, n0, math.gcd(k0, gemm.k), (down, across, 1), dot)
+    return RegisterTile(m0, n0, math.gcd(k0, k), (down, across, 1), dot)
 
 
 def _float_tile(gemm: Contraction, is_indirect: bool, target: GpuTarget) -> tuple[int, int, int]:
@@ -85,7 +88,7 @@ def candidates(gemm: Contraction, dot: Dot, target: GpuTarget) -> list[RegisterT
         best = [tile for _, tile in _ranked(gemm, dot, target)[:60]]
         return [kind(x.m0, x.n0, x.k0, x.threads, dot) for x in best for kind in (StagedTile, RegisterTile)]
     return [
-        RegisterTile(m0, n0, math.gcd(k0, gemm.k), (down, across, 1), dot)
+        RegisterTile(m0, n0, math.gcd(k0, known_divisor(gemm.k)), (down, across, 1), dot)
         for down, across in [(8, 8), (16, 4), (4, 16), (8, 4), (4, 4)]
         for k0 in (4, 8, 16)
         for m0, n0 in [(4, 4), (2, 4), (5, 4), (4, 8), (2, 8), (1, 4), (4, 2), (1, 1)]

@@ -1,5 +1,6 @@
 """Operators, tensors, targets and kernels as plain data, shared by the patterns, the graph and the schedules."""
 
+from tvm_acl_fusion.schedules.ops.dims import from_tir, is_symbolic, to_tir, typical
 from tvm_acl_fusion.schedules.ops.elementwise import Dequantize, Elementwise, Epilogue, Quantize, Step
 from tvm_acl_fusion.schedules.ops.operators import (
     Concat,
@@ -52,4 +53,8 @@ __all__ = [
     "Step",
     "TensorInfo",
     "Window",
+    "from_tir",
+    "is_symbolic",
+    "to_tir",
+    "typical",
 ]

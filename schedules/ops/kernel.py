@@ -2,13 +2,15 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
-from tvm_acl_fusion.schedules.ops.elementwise import Epilogue
+from tvm_acl_fusion.schedules.ops.dims import Dim, typical
+from tvm_acl_fusion.schedules.ops.elementwise import Epilogue, Step
+from tvm_acl_fusion.schedules.ops.operators import Resize
 from tvm_acl_fusion.schedules.ops.targets import Target
-from tvm_acl_fusion.schedules.ops.tensors import Operator, TensorInfo
+from tvm_acl_fusion.schedules.ops.tensors import ChannelView, Operator, TensorInfo
 
 Config = Any  # a frozen dataclass, whose class the algorithm chooses
 
@@ -21,6 +23,9 @@ class Problem:
     inputs: tuple[TensorInfo, ...]
     output: TensorInfo
 
+    def at_typical_size(self) -> "Problem":
+        return map_leaves(self, lambda x: typical(x) if isinstance(x, Dim) else x)
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -32,7 +37,7 @@ class Kernel:
     operands: tuple[tuple[str, TensorInfo], ...]  # by the names of the emitter's parameters
     epilogue: Epilogue
     config: Config = None
-    flops: int = 0
+    flops: int = 0  # at the typical size
     scalars: tuple[Any, ...] = ()  # TIR variables for its scalar arguments, while it is emitted
 
     @property
@@ -44,3 +49,12 @@ class Kernel:
         """The symbol. It is the same for equal kernels in any process, and holds no text from the model."""
         digest = hashlib.sha256(f"{self.emitter.__module__}.{self.emitter.__name__} {self!r}".encode())
         return f"{self.label}_{digest.hexdigest()[:12]}"
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Applies `change` to each size, quantisation, literal and other leaf of a description, in a fixed order."""
+    if isinstance(value, tuple):
+        return tuple(map_leaves(item, change) for item in value)
+    if isinstance(value, Kernel | Problem | Epilogue | Step | TensorInfo | ChannelView | Resize):
+        return replace(value, **{x.name: map_leaves(getattr(value, x.name), change) for x in fields(value)})
+    return change(value)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tvm_acl_fusion.schedules.ops.dims import Size, is_at_least, is_symbolic
 from tvm_acl_fusion.schedules.ops.tensors import Declined, Operator, TensorInfo, broadcast
 
 Pair = tuple[int, int]
@@ -19,17 +20,34 @@ def _check(op: Operator, inputs: Sequence[TensorInfo], ranks: Sequence[int | Non
     return op.check_types(inputs)
 
 
-def _image(x: TensorInfo, size: Sequence[int], channels: int) -> TensorInfo | Declined:
-    if min(size) < 1:
+def _check_conv(op: Operator, inputs: Sequence[TensorInfo]) -> Declined | None:
+    if declined := _check(op, inputs, (4, 4)):
+        return declined
+    is_fixed = not is_symbolic(inputs[0].shape[3], *inputs[1].shape)
+    return None if is_fixed else Declined("its channels or its window are not known when compiling")
+
+
+def _image(x: TensorInfo, size: Sequence[Size], channels: Size) -> TensorInfo | Declined:
+    if any(is_at_least(0, length) for length in size):
         return Declined(f"impossible shapes: no output pixel is left of {x}")
     return TensorInfo((x.shape[0], *size, channels), x.value_type)
 
 
-def window_positions(size: int, span: int, stride: int, before: int, after: int, ceil_mode: bool) -> int:
+def padding_for_ceil_mode(span: int, stride: int, after: int) -> int:
+    """The padding at the end with which rounding down gives the output size of `ceil_mode`.
+
+    No window may start in that padding.
+    """
+    return min(after + stride - 1, span - 1)
+
+
+def window_positions(size: Size, span: int, stride: int, before: Size, after: Size, ceil_mode: bool) -> Size:
     """The output's size along an axis, for a window that is `span` wide."""
     room = before + size + after - span
     if not ceil_mode:
         return room // stride + 1
+    if is_symbolic(size):
+        return (room - after + padding_for_ceil_mode(span, stride, after)) // stride + 1
     last = -(-room // stride)
     return last + (last * stride < before + size)  # no window starts in the padding at the end
 
@@ -50,7 +68,7 @@ class Window:
     def span(self, axis: int, kernel: int) -> int:
         return (kernel - 1) * self.dilation[axis] + 1
 
-    def positions(self, axis: int, size: int, kernel: int, ceil_mode: bool = False) -> int:
+    def positions(self, axis: int, size: Size, kernel: int, ceil_mode: bool = False) -> Size:
         """The output's size along `axis`."""
         before, after = self.padding[axis::2]
         return window_positions(size, self.span(axis, kernel), self.stride[axis], before, after, ceil_mode)
@@ -65,7 +83,7 @@ class GroupedConv2d(Operator):
     has_weights = True
 
     def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
-        if declined := _check(self, inputs, (4, 4)) or self.window.check():
+        if declined := _check_conv(self, inputs) or self.window.check():
             return declined
         x, weights = inputs
         if self.groups < 1 or weights.shape[0] % self.groups or weights.shape[3] * self.groups != x.shape[3]:
@@ -99,7 +117,7 @@ class ConvTranspose2d(Operator):
     has_weights = True
 
     def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
-        if declined := _check(self, inputs, (4, 4)) or self.window.check():
+        if declined := _check_conv(self, inputs) or self.window.check():
             return declined
         (x, weights), window = inputs, self.window
         if self.groups < 1 or x.shape[3] % self.groups or weights.shape[0] != x.shape[3]:
@@ -181,7 +199,7 @@ class Reduce(Operator):
 class Resize(Operator):
     """Resamples to `size`. `coordinates` and `rounding` take ONNX's values."""
 
-    size: Pair
+    size: tuple[Size, Size]
     mode: str = "nearest"
     coordinates: str = "half_pixel"
     rounding: str = "round_prefer_floor"

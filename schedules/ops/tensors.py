@@ -1,5 +1,6 @@
 """Tensor descriptors, and what every operator has in common."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,7 +9,9 @@ from typing import ClassVar
 
 import numpy as np
 
-Shape = tuple[int, ...]
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
+
+Shape = tuple[Size, ...]
 
 # Kernels index in int32, and a ragged tile computes offsets a little past the end.
 MAX_ELEMENTS = 2**31 - 2**24
@@ -26,7 +29,7 @@ class ChannelView:
     """Places a tensor's last axis at `offset` within a buffer that is `stride` channels wide."""
 
     offset: int
-    stride: int
+    stride: Size
 
 
 @dataclass(frozen=True)
@@ -71,12 +74,27 @@ class TensorInfo:
         return "float32" if self.quantization else self.dtype
 
     @property
-    def size(self) -> int:
+    def size(self) -> Size:
         return math.prod(self.shape)
 
     @property
+    def is_symbolic(self) -> bool:
+        return is_symbolic(*self.buffer_shape)
+
+    @property
+    def is_too_large(self) -> bool:
+        """A symbolic shape is checked at run time instead."""
+        return not self.is_symbolic and math.prod(self.buffer_shape) > MAX_ELEMENTS
+
+    @property
+    def typical_shape(self) -> tuple[int, ...]:
+        """The shape of its buffer at the typical size."""
+        return tuple(map(typical, self.buffer_shape))
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.buffer_shape) * np.dtype(self.buffer_dtype).itemsize
+        """At the typical size."""
+        return math.prod(self.typical_shape) * np.dtype(self.buffer_dtype).itemsize
 
     @property
     def memory_order(self) -> tuple[int, ...]:
@@ -88,13 +106,13 @@ class TensorInfo:
         return tuple(shape[axis] for axis in self.memory_order)
 
     @property
-    def strides(self) -> tuple[int, ...]:
+    def strides(self) -> tuple[Size, ...]:
         """Elements between neighbours along each axis of `shape`."""
         buffer, order = self.buffer_shape, self.memory_order
         return tuple(math.prod(buffer[order.index(axis) + 1 :]) for axis in range(len(buffer)))
 
     @property
-    def offset(self) -> int:
+    def offset(self) -> Size:
         return self.view.offset * self.strides[-1] if self.view else 0
 
     def stored_as(self, dtype: str) -> "TensorInfo":
@@ -160,7 +178,8 @@ class Node:
 
 
 def broadcast(shapes: Sequence[Shape]) -> Shape | Declined:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
+    """NumPy's rule, under which a symbolic size matches only itself and 1."""
+    axes = [set(sizes) - {1} for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)]
+    if any(len(sizes) > 1 for sizes in axes):
         return Declined(f"impossible shapes: {' and '.join(map(str, shapes))} do not broadcast")
+    return tuple(next(iter(sizes), 1) for sizes in reversed(axes))

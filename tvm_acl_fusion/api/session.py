@@ -1,35 +1,33 @@
 """The way to run a model from Python."""
 
-import contextlib
 import os
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tvm
 
 from tvm_acl_fusion.errors import InputError
 from tvm_acl_fusion.precision import check_precision, precision_of
-from tvm_acl_fusion.runtime import tensors
 from tvm_acl_fusion.runtime.compiled import CompiledModel, is_compiled
-from tvm_acl_fusion.runtime.executor import ordered_feeds
 from tvm_acl_fusion.runtime.loaded import LoadedModel
 from tvm_acl_fusion.runtime.opencl.devices import find_device
+from tvm_acl_fusion.runtime.shape_errors import BrokenAssumption
 from tvm_acl_fusion.runtime.signature import TensorSpec
-from tvm_acl_fusion.runtime.threads import caller, thread_count
+from tvm_acl_fusion.runtime.threads import thread_count
 
-Shapes = Mapping[str, Sequence[int]]
+if TYPE_CHECKING:
+    from tvm_acl_fusion.api import variants
 
-SHAPES_KEPT = 8  # a model with free dimensions stays loaded for this many sets of input shapes
+Shapes = Mapping[str, Sequence[int | None]]
 
 
 class InferenceSession:
     """Runs an ONNX model (a path, bytes or a ModelProto) or a compiled one, as ONNX Runtime's session does.
 
-    A compiled model brings its own target. An ONNX model is compiled now, or, where inputs have free dimensions
-    that `shapes` does not fix, when each new shape first arrives. Any number of threads may call `run` at once.
+    A compiled model brings its own target. An ONNX model is compiled now, once for all sizes of its free
+    dimensions. Only if those cannot stay free is it compiled for each new shape.
+    Any number of threads may call `run` at once.
     """
 
     def __init__(
@@ -43,45 +41,60 @@ class InferenceSession:
         *,
         device: int | str | None = None,
         host: Any = None,
+        typical_shapes: Shapes | None = None,
         progress: Callable[[str], object] = lambda step: None,
     ) -> None:
         check_precision(precision)
         thread_count(threads)
-        self._fixed: LoadedModel | None = None
-        self._by_shapes: OrderedDict[tuple[tuple[int, ...], ...], LoadedModel] = OrderedDict()
-        self._specialising = threading.Lock()
+        self._model: LoadedModel | None = None
+        self._variants: variants.Variants | None = None
         self._background: dict[int, ThreadPoolExecutor] = {}
         self._device_choice = device
 
         given = model if isinstance(model, CompiledModel) else None
 
-        def load(compiled: CompiledModel) -> LoadedModel:
+        def load(compiled: CompiledModel, siblings: Iterable[LoadedModel] | None = None) -> LoadedModel:
             progress("Preparing the weights")
-            return LoadedModel(compiled, device, threads, consume=compiled is not given)
+            return LoadedModel(compiled, device, threads, compiled is not given, siblings)
 
         if given or is_compiled(model):
             compiled = given or CompiledModel.load(model)
-            check_settings(compiled, target, shapes, precision, host, records)
+            check_settings(compiled, target, shapes, precision, host, records, typical_shapes)
             self._signature, self._is_gpu = compiled.signature, compiled.requirements.opencl
-            self._fixed = load(compiled)
+            self._model = load(compiled)
             return
 
         # Only now, because a board has neither onnx nor TVM's compiler.
+        from tvm_acl_fusion.api.variants import Variants
         from tvm_acl_fusion.compiler.model import OnnxModel
         from tvm_acl_fusion.compiler.options import resolve_options
 
-        options = resolve_options("cpu" if target is None else target, host, device, precision, records, progress)
+        options = resolve_options(
+            "cpu" if target is None else target,
+            host,
+            device,
+            precision,
+            records,
+            progress,
+            typical_shapes=typical_shapes,
+        )
         source = OnnxModel(model, shapes, options)
         self._signature, self._is_gpu = source.signature, options.machine.is_gpu
-        if all(spec.is_static for spec in self._signature.inputs):
-            compiled = source.compile({})
-            del source  # frees the ONNX model before the weights are packed
-            self._signature, self._fixed = compiled.signature, load(compiled)
-        else:
-            self._source, self._load = source, load
+        others = Variants(source, load)
+        main = others.compile_with_free_dimensions()
+        if source.overridable or not all(spec.is_static for spec in self._signature.inputs):
+            self._variants = others
+            source.keep_for_later(in_memory=main is None)
+        del source, others  # frees the ONNX model before the weights are packed
+        if main:
+            self._signature, self._model = main.signature, load(main)
 
     def get_inputs(self) -> list[TensorSpec]:
         return list(self._signature.inputs)
+
+    def get_overridable_initializers(self) -> list[TensorSpec]:
+        """The inputs that may be fed, but need not be."""
+        return list(self._variants.overridable.values()) if self._variants else []
 
     def get_outputs(self) -> list[TensorSpec]:
         return list(self._signature.outputs)
@@ -95,7 +108,17 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], *, out: Sequence[Any] | None = None
     ) -> list[Any]:
         """The named outputs, or with None all of them, as new NumPy arrays or written into `out`."""
-        model = self._fixed or self.loaded(input_feed)
+        model = self._model if self._model and not self._variants else self.loaded(input_feed)
+        try:
+            return model.executor.run(output_names, input_feed, model.packed_params, out)
+        except BrokenAssumption as broken:
+            if not self._variants:
+                raise
+            try:
+                model = self._variants.for_feeds(input_feed, is_fixed=True)
+            except InputError:
+                raise broken from None
+            self._variants.log_once(broken)
         return model.executor.run(output_names, input_feed, model.packed_params, out)
 
     def run_async(
@@ -108,25 +131,22 @@ class InferenceSession:
         return self._background[process].submit(self.run, output_names, dict(input_feed), out=out)
 
     def loaded(self, input_feed: Mapping[str, Any]) -> LoadedModel:
-        """The model as it is compiled for these inputs' shapes."""
-        if self._fixed:
-            return self._fixed
-        pairs = ordered_feeds(self._signature, input_feed)
-        shapes = {spec.name: tuple(tensors.as_value(spec.name, given).shape) for spec, given in pairs}
-        key = tuple(shapes.values())
-        model = self._by_shapes.get(key)
-        if model is None:  # only new shapes wait for the compiler
-            with caller(), self._specialising:
-                model = self._by_shapes[key] = self._by_shapes.get(key) or self._load(self._source.compile(shapes))
-                if len(self._by_shapes) > SHAPES_KEPT:
-                    self._by_shapes.popitem(last=False)
-        with contextlib.suppress(KeyError):  # another thread may just have dropped it
-            self._by_shapes.move_to_end(key)
-        return model
+        """The model as it is compiled for these inputs."""
+        others = self._variants
+        if self._model and not (others and others.overridable and others.fed_initializers(input_feed)):
+            return self._model
+        assert others
+        return others.for_feeds(input_feed)
 
 
 def check_settings(
-    compiled: CompiledModel, target: Any, shapes: Shapes | None, precision: str | None, host: Any, records: object
+    compiled: CompiledModel,
+    target: Any,
+    shapes: Shapes | None,
+    precision: str | None,
+    host: Any,
+    records: object,
+    typical_shapes: Shapes | None = None,
 ) -> None:
     """A compiled model cannot change, so settings that say otherwise are mistakes."""
     needs = compiled.requirements
@@ -135,8 +155,12 @@ def check_settings(
         raise InputError(f"the model is compiled for {needs.target}, not for {host or target}; {cure}")
     if precision not in (None, compiled_in := precision_of(compiled.plan)):
         raise InputError(f"the model is compiled in {compiled_in}, not in {precision}; {cure}")
-    if records is not None:
-        raise InputError(f"records apply when a model is compiled, and this one is compiled already; {cure}")
+    if records is not None or typical_shapes:
+        what = "typical shapes" if typical_shapes else "records"
+        raise InputError(f"{what} apply when a model is compiled, and this one is compiled already; {cure}")
     known = {spec.name: spec.shape for spec in compiled.signature.inputs}
-    if any(known.get(name) != tuple(shape) for name, shape in (shapes or {}).items()):
-        raise InputError(f"the model is compiled for the shapes {known}, not {dict(shapes or {})}; {cure}")
+    for name, shape in (shapes or {}).items():
+        sizes = list(zip(known.get(name) or (), shape, strict=False))
+        is_same = all(new in (own, None, -1) or not isinstance(own, int) for own, new in sizes)
+        if name not in known or len(shape) != len(known[name] or ()) or not is_same:
+            raise InputError(f"the model is compiled for the shapes {known}, not {dict(shapes or {})}; {cure}")

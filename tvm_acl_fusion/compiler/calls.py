@@ -16,15 +16,18 @@ from tvm_acl_fusion.relay_patterns.blocks import (
     is_constant,
     map_blocks,
     op_name,
+    relax_functions,
     shape_of,
     with_args,
 )
+from tvm_acl_fusion.schedules.ops.dims import is_symbolic
 
 
 class _CallWriter(Writer):
     def __init__(self, workload: Workload, parameters: PackedParameters) -> None:
         super().__init__()
         self._buffers, self._parameters = workload.graph.buffers, parameters
+        self._infos = {tensor.name: tensor.info for tensor in workload.tensors}
         self._auxiliary = parameters.packed(workload)
         self._retyped: dict[Buffer, relax.Var] = {}  # buffers whose storage type is not the model's
 
@@ -35,8 +38,8 @@ class _CallWriter(Writer):
         return self._parameters.plain(buffer.value) if buffer.is_weights else self._retyped.get(buffer, buffer.value)
 
     def call(self, unit: Unit) -> None:
-        types = [tensor_type(info) for info in unit.kernel.epilogue.outputs]
-        scalars = [tirx.const(x, "int64") for x in unit.scalars]
+        types = [tensor_type(self._infos[name]) for name in unit.outputs]
+        scalars = [x.value if is_symbolic(x) else tirx.const(x, "int64") for x in unit.scalars]
         call = relax.call_dps_packed(unit.kernel.name, [*scalars, *map(self._operand, unit.inputs)], types)
         results = self.emit(call) if len(types) > 1 else None
         for index, name in enumerate(unit.outputs):
@@ -71,24 +74,56 @@ def _run_stage(workload: Workload, parameters: PackedParameters) -> relax.Datafl
     return writer.finish()
 
 
-def _rewrite(
-    module: tvm.IRModule, parameters: PackedParameters, rewrite: Callable[[relax.DataflowBlock], relax.DataflowBlock]
-) -> tvm.IRModule:
-    """Rewrites each block, and appends the parameters that this asks for to the block's function."""
+def _rewrite(module: tvm.IRModule, rewrite: Callable[[relax.DataflowBlock], relax.DataflowBlock]) -> tvm.IRModule:
     module = module.clone()
-    for name, function in module.functions_items():
-        if isinstance(function, relax.Function):
-            known = len(parameters.variables)
-            body = map_blocks(function, rewrite).body
-            params = [*function.params, *parameters.variables[known:]]
-            module[name] = relax.Function(params, body, function.ret_ty, function.is_pure, function.attrs)
+    for name, function in relax_functions(module):
+        module[name] = map_blocks(function, rewrite)
+    return module
+
+
+def _subgraphs(value: Expr) -> list[ir.GlobalVar]:
+    """The branches or the loop body that a call runs."""
+    operands = value.args[1].fields if op_name(value) == "call_builtin_with_ctx" else ()
+    return [operand for operand in operands if isinstance(operand, ir.GlobalVar)]
+
+
+def _pass_parameters(module: tvm.IRModule, parameters: PackedParameters) -> tvm.IRModule:
+    """Appends the new parameters to those of `main`, and passes each subgraph the ones that it reads."""
+    if not parameters.variables:
+        return module
+    lacking: dict[ir.GlobalVar, list[relax.Var]] = {}
+
+    def extend(name: ir.GlobalVar, variables: Sequence[relax.Var]) -> None:
+        old = module[name]
+        module[name] = relax.Function([*old.params, *variables], old.body, old.ret_ty, old.is_pure, old.attrs)
+
+    def pass_on(block: relax.DataflowBlock) -> relax.DataflowBlock:
+        writer = Writer()
+        for binding in block.bindings:
+            if callees := _subgraphs(call := binding.value):
+                needed = list(dict.fromkeys(x for callee in callees for x in lacking[callee]))
+                for callee in callees:
+                    extend(callee, needed)
+                writer.emit(with_args(call, [call.args[0], ir.Tuple([*call.args[1].fields, *needed])]), binding.var)
+            else:
+                writer.keep(binding)
+        return writer.finish()
+
+    packed = set(parameters.variables)
+    for name, function in relax_functions(module)[:0:-1]:  # a subgraph's name starts with its caller's
+        module[name] = map_blocks(function, pass_on)
+        lacking[name] = [x for x in relax.analysis.free_vars(module[name]) if x in packed]
+    name, main = relax_functions(module)[0]
+    module[name] = map_blocks(main, pass_on) if lacking else main
+    present = set(main.params)
+    extend(name, [x for x in parameters.variables if x not in present])
     return module
 
 
 def call_kernels(module: tvm.IRModule, workloads: Sequence[Workload], parameters: PackedParameters) -> tvm.IRModule:
     """Replaces each dataflow block by the Run stage of its workload."""
     remaining = iter(workloads)
-    return _rewrite(module, parameters, lambda block: _run_stage(next(remaining), parameters))
+    return _pass_parameters(_rewrite(module, lambda block: _run_stage(next(remaining), parameters)), parameters)
 
 
 def lift_constants(module: tvm.IRModule, parameters: PackedParameters) -> tvm.IRModule:
@@ -100,11 +135,13 @@ def lift_constants(module: tvm.IRModule, parameters: PackedParameters) -> tvm.IR
     def rewrite(block: relax.DataflowBlock) -> relax.DataflowBlock:
         writer = Writer()
         for binding in block.bindings:
-            if op_name(call := binding.value) == "call_tir" and any(map(is_constant, call.args[1].fields)):
+            if op_name(call := binding.value) in ("call_tir", "call_dps_packed") and any(
+                map(is_constant, call.args[1].fields)
+            ):
                 operands = ir.Tuple(list(map(lift, call.args[1].fields)))
                 writer.emit(with_args(call, [call.args[0], operands, *call.args[2:]]), binding.var)
             else:
                 writer.keep(binding)
         return writer.finish()
 
-    return _rewrite(module, parameters, rewrite)
+    return _pass_parameters(_rewrite(module, rewrite), parameters)

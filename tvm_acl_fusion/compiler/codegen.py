@@ -17,10 +17,13 @@ from tvm_acl_fusion.schedules.codegen.scalars import generate
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
 
 
-def plan_memory(module: tvm.IRModule, machine: Machine) -> tvm.IRModule:
-    """Runs TVM's last Relax passes, which allocate the buffers and lower the module for the VM."""
-    target = machine.tvm_target
-    with target:
+def plan_memory(module: tvm.IRModule, machine: Machine, is_dynamic: bool) -> tvm.IRModule:
+    """Runs TVM's last Relax passes, which allocate the buffers and lower the module for the VM.
+
+    The static planner shares only buffers of provably equal size, so with dynamic shapes the allocator reuses them.
+    """
+    target, skipped = machine.tvm_target, ["StaticPlanBlockMemory"] * is_dynamic
+    with target, tvm.transform.PassContext(disabled_pass=skipped):
         return tvm.transform.Sequential([*stock.dataflow_lower_passes(target), *stock.finalize_passes(target)])(module)
 
 
@@ -31,10 +34,13 @@ def generate_all(kernels: Iterable[Kernel], machine: Machine) -> tvm.IRModule:
 
 
 def split_off_functions(module: tvm.IRModule) -> tuple[tvm.IRModule, dict[str, tirx.PrimFunc]]:
-    """Returns the module with its TIR functions declared as external, and those functions by their symbols."""
+    """Returns the module with its TIR functions declared as external, and those functions by their symbols.
+
+    The VM's shape functions stay, because they are tiny and many.
+    """
     module, functions = module.clone(), {}
     for name, function in module.functions_items():
-        if isinstance(function, tirx.PrimFunc):
+        if isinstance(function, tirx.PrimFunc) and not function.attrs.get("tirx.is_host_func"):
             functions[symbol := str(function.attrs["global_symbol"])] = function
             module[name] = relax.ExternFunc(symbol)
     # Given no function to build, TVM makes a C module, which needs its headers and a compiler to run.

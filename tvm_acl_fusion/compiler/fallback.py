@@ -9,8 +9,9 @@ from tvm.relax.backend.cpu_generic import pipeline as stock
 
 from tvm_acl_fusion.compiler.strict_arithmetic import LEGALIZERS, hide_from_simplifier
 from tvm_acl_fusion.compiler.targets import Machine
-from tvm_acl_fusion.relay_patterns.blocks import Writer, map_blocks, op_name
+from tvm_acl_fusion.relay_patterns.blocks import Writer, map_blocks, op_name, with_args
 from tvm_acl_fusion.schedules.algorithms.base import codegen_for
+from tvm_acl_fusion.schedules.host.builder import is_host_function
 
 _LONGEST_NAME = 64  # PoCL names files after kernels, and aborts where a name is too long for that
 # OpenCL promises a kernel only 128 arguments, so these limit what TVM fuses.
@@ -69,9 +70,29 @@ def _on_blocks(rewrite: Callable[[relax.DataflowBlock], relax.DataflowBlock]) ->
     )
 
 
+def _split_off_host_kernels(module: tvm.IRModule, machine: Machine) -> tuple[tvm.IRModule, dict[str, tirx.PrimFunc]]:
+    """They need no lowering or schedule. Beside a GPU, the runtime copies their tensors to the host and back."""
+    kernels = {name.name_hint: x for name, x in module.functions_items() if is_host_function(x)}
+
+    def through_the_runtime(block: relax.DataflowBlock) -> relax.DataflowBlock:
+        writer = Writer()
+        for binding in block.bindings:
+            if op_name(call := binding.value) == "call_dps_packed" and call.args[0].global_symbol in kernels:
+                operands = ir.Tuple([call.args[0], tirx.const(len(call.args[1].fields), "int64"), *call.args[1].fields])
+                writer.emit(with_args(call, [relax.ExternFunc("acl.call_on_host"), operands]), binding.var)
+            else:
+                writer.keep(binding)
+        return writer.finish()
+
+    for name in kernels:
+        del module[name]
+    return _on_blocks(through_the_runtime)(module) if kernels and machine.is_gpu else module, kernels
+
+
 def lower_fallbacks(module: tvm.IRModule, machine: Machine) -> tvm.IRModule:
     """Turns every remaining operator into a function with a fallback schedule."""
     passes = relax.transform
+    module, host_kernels = _split_off_host_kernels(module.clone(), machine)
     with machine.tvm_target, tvm.transform.PassContext(config={"relax.FuseOps.max_depth": _MOST_FUSED}):
         module = tvm.transform.Sequential(
             [
@@ -92,4 +113,5 @@ def lower_fallbacks(module: tvm.IRModule, machine: Machine) -> tvm.IRModule:
     for name, function in module.functions_items():
         if isinstance(function, tirx.PrimFunc) and not function.attrs.get("tirx.is_scheduled"):
             module[name] = codegen.schedule(function)
+    module.update(host_kernels)
     return module

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import os
-from collections.abc import Mapping, MutableSequence, Sequence
+from collections.abc import MutableSequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -20,26 +20,27 @@ from tvm_acl_fusion.compiler.report import describe
 from tvm_acl_fusion.compiler.targets import TargetLike
 from tvm_acl_fusion.errors import ModelError, reason_of
 from tvm_acl_fusion.frontend import import_model, own_precision, read_model
-from tvm_acl_fusion.frontend.reader import fix_shapes, signature
+from tvm_acl_fusion.frontend.reader import Shapes, overridable_inputs, signature, with_shapes
 from tvm_acl_fusion.records.record_file import RecordsPath
 from tvm_acl_fusion.relay_patterns.blocks import data_of
 from tvm_acl_fusion.runtime.compiled import CompiledModel
 from tvm_acl_fusion.runtime.signature import Signature
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
-Shapes = Mapping[str, Sequence[int]]
 
 
 @one_at_a_time()
 def lower_model(model: onnx.ModelProto, shapes: Shapes | None, options: Options) -> tuple[Compilation, Signature]:
     """Imports the model, and runs the passes up to its workload."""
     options.progress("Fusing operators")
-    module, interface, halves = import_model(model, shapes)
+    module, interface, halves, program = import_model(model, shapes, options.typical_shapes)
     # The VM checks only the first `num_input` parameters, and the runtime has checked the inputs already.
     module["main"] = module["main"].with_attr("num_input", 0)
     if options.precision:
-        return Compilation(module, options).run(last="lower"), interface
-    return Compilation(module, replace(options, precision=own_precision(model)), halves).run(last="lower"), interface
+        return Compilation(module, options, shapes=program).run(last="lower"), interface
+    return Compilation(module, replace(options, precision=own_precision(model)), halves, program).run(
+        last="lower"
+    ), interface
 
 
 def compile_model(model: onnx.ModelProto, shapes: Shapes | None, options: Options) -> CompiledModel:
@@ -77,26 +78,43 @@ def _digest(model: onnx.ModelProto) -> str:
 
 
 class OnnxModel:
-    """A model and its options, to compile for any input shapes through the disk cache."""
+    """A model and its options, to compile through the disk cache."""
 
     def __init__(self, source: ModelSource, shapes: Shapes | None, options: Options) -> None:
         options.progress("Reading the model")
-        self._model, self._options = read_model(source), options
-        declared, shapes = signature(self._model), shapes or {}
-        named = [spec for spec in declared.inputs if spec.name in shapes or spec.is_static]
-        fixed = dict(zip([spec.name for spec in named], fix_shapes(named, shapes), strict=True))
-        inputs = tuple(replace(spec, shape=fixed.get(spec.name, spec.shape)) for spec in declared.inputs)
-        self.signature = Signature(inputs, declared.outputs)
-        if source is self._model and len(named) < len(inputs):
-            self._model = copy.deepcopy(source)  # it is compiled later, when the caller may have changed theirs
+        self._source, self._shapes, self._options = source, dict(shapes or {}), options
+        self._model: onnx.ModelProto | None = read_model(source)
+        self.signature = signature(self._model, shapes)
+        self.overridable = tuple(spec for spec in overridable_inputs(self._model) if spec.name not in self._shapes)
         self._digest = _digest(self._model)
 
+    def keep_for_later(self, in_memory: bool) -> None:
+        """Lets the caller change their `ModelProto`. Unless `in_memory`, a file is read again when it is needed."""
+        if isinstance(self._source, onnx.ModelProto):
+            self._model = self._source = copy.deepcopy(self._source)
+        elif not in_memory:
+            self._model = None
+            self._source = self._source if isinstance(self._source, bytes) else os.path.abspath(self._source)
+
+    def _read(self) -> onnx.ModelProto:
+        if self._model is None:
+            if _digest(model := read_model(self._source)) != self._digest:
+                raise ModelError(
+                    f"{self._source!r} has changed since the session was made, and must be compiled for these inputs"
+                )
+            self._model = model
+        return self._model
+
     def compile(self, shapes: Shapes) -> CompiledModel:
-        inputs, options = self.signature.inputs, self._options
-        fixed = dict(zip([spec.name for spec in inputs], fix_shapes(inputs, shapes), strict=True))
+        """`shapes` fixes more dimensions, or names inputs whose initializers are to be overridden."""
+        options, shapes = self._options, self._shapes | dict(shapes)
+        fed = [spec for spec in self.overridable if spec.name in shapes]
+        inputs = with_shapes([*self.signature.inputs, *fed], shapes)
+        if all(spec.is_static for spec in inputs):
+            options = replace(options, typical_shapes=None)
         if options.debug:
-            return compile_model(self._model, fixed, options)
-        return cached_model(repr((self._digest, fixed, options)), lambda: compile_model(self._model, fixed, options))
+            return compile_model(self._read(), shapes, options)
+        return cached_model(repr((self._digest, inputs, options)), lambda: compile_model(self._read(), shapes, options))
 
 
 def compile(
@@ -108,13 +126,16 @@ def compile(
     *,
     host: TargetLike | None = None,
     device: int | str | None = None,
+    typical_shapes: Shapes | None = None,
     progress: Progress = quietly,
 ) -> CompiledModel:
     """Compiles an ONNX model, given as a path, as bytes or as a ModelProto.
 
-    `shapes` gives the sizes of inputs that have free dimensions, and `records` is a file that `tune` wrote.
+    `shapes` fixes free dimensions, but for those that it gives as None or -1. The rest stay free, with tiles that are
+    chosen for `typical_shapes`. `records` is a file that `tune` wrote.
     `precision` is fp32, fp16 or bf16; by default no tensor is narrower than the model declares it.
     `host` names the CPU beside a GPU, and `device` is the OpenCL device whose tiles the target `opencl` takes.
     `progress` is called with the name of each step.
     """
-    return OnnxModel(model, shapes, resolve_options(target, host, device, precision, records, progress)).compile({})
+    options = resolve_options(target, host, device, precision, records, progress, typical_shapes=typical_shapes)
+    return OnnxModel(model, shapes, options).compile({})

@@ -20,6 +20,7 @@ from tvm_acl_fusion.hardware.cores import usable_cores
 from tvm_acl_fusion.runtime.worker import Worker
 from tvm_acl_fusion.schedules.codegen import intrinsics
 from tvm_acl_fusion.schedules.codegen.scalars import generate
+from tvm_acl_fusion.schedules.host.builder import is_host_function
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
 
 Source: TypeAlias = Kernel | tirx.PrimFunc  # one of our kernels, or a fallback
@@ -38,8 +39,8 @@ class ObjectCode(NamedTuple):
 
 @one_at_a_time()
 def compile_one(name: str, source: Source, machine: Machine) -> ObjectCode:
-    target, config = machine.tvm_target, {}
-    if isinstance(source, Kernel) and not machine.is_gpu:
+    target, config, is_gpu = machine.tvm_target, {}, machine.is_gpu and not is_host_function(source)
+    if not is_gpu and (isinstance(source, Kernel) or is_host_function(source)):
         # Our kernels are vectorised already, and get only checked arguments. LLVM would spend half its time on the
         # SLP vectoriser and on argument checks.
         settings = dict(machine.processor.llvm.export())
@@ -47,7 +48,7 @@ def compile_one(name: str, source: Source, machine: Machine) -> ObjectCode:
         target, config = llvm.with_host(llvm), {"tirx.disable_assert": True}
     function = generate(source, machine.device_spec) if isinstance(source, Kernel) else source
     with tvm.transform.PassContext(config=config):
-        built = tirx.build(tvm.IRModule({name: function}), target, pipeline_name(machine.is_gpu))
+        built = tirx.build(tvm.IRModule({name: function}), target, pipeline_name(is_gpu))
     return ObjectCode(linker.object_file(built), linker.opencl_bytes(built))
 
 

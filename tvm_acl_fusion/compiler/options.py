@@ -1,7 +1,7 @@
 """The settings of one compilation, whatever its entry point."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tvm_acl_fusion.compiler.targets import Machine, TargetLike, resolve
@@ -24,6 +24,7 @@ class Options:
     machine: Machine
     precision: str | None = None  # with None, no tensor is narrower than the model declares it
     best_configs: BestConfigs = field(default_factory=BestConfigs)
+    typical_shapes: Mapping[str, Sequence[int | None]] | None = None  # of inputs with free dimensions
     fuse: bool = True  # without fusion, each operator has a kernel of its own
     progress: Progress = field(default=quietly, repr=False)
     debug: bool = field(default_factory=lambda: os.environ.get("TVM_ACL_FUSION_DEBUG", "") not in ("", "0"), repr=False)
@@ -37,9 +38,10 @@ def resolve_options(
     records: RecordsPath | None = None,
     progress: Progress = quietly,
     hardware: Hardware | None = None,
+    typical_shapes: Mapping[str, Sequence[int | None]] | None = None,
 ) -> Options:
     """Checks and resolves the arguments that the public entry points share."""
     check_precision(precision)
     machine = resolve(target, host, device, hardware)
     best_configs = load_best_configs(records, machine.name, machine.device, machine.device_spec)
-    return Options(machine, precision, best_configs, progress=progress)
+    return Options(machine, precision, best_configs, typical_shapes or None, progress=progress)

@@ -3,14 +3,14 @@
 from tvm import relax
 
 from tvm_acl_fusion.graph.workload import Stage, Workload
-from tvm_acl_fusion.relay_patterns.blocks import Expr
+from tvm_acl_fusion.relay_patterns.blocks import Expr, tensor_of
 from tvm_acl_fusion.relay_patterns.partition import info_of
 from tvm_acl_fusion.runtime.executor import PrepackStep
 from tvm_acl_fusion.schedules.ops import TensorInfo
 
 
 def tensor_type(info: TensorInfo) -> relax.TensorType:
-    return relax.TensorType(info.buffer_shape, info.buffer_dtype)
+    return tensor_of(info.buffer_shape, info.buffer_dtype)
 
 
 class PackedParameters:

@@ -13,8 +13,11 @@ from tvm_acl_fusion.compiler.lock import one_at_a_time
 from tvm_acl_fusion.compiler.objects import KernelCompiler
 from tvm_acl_fusion.compiler.options import Options
 from tvm_acl_fusion.compiler.parameters import PackedParameters
+from tvm_acl_fusion.compiler.shape_binding import bind_shapes
+from tvm_acl_fusion.compiler.symbolic_fallback import lower_symbolic_fallbacks
 from tvm_acl_fusion.graph import fusion, lowering, storage
 from tvm_acl_fusion.graph.fused_graph import from_partition
+from tvm_acl_fusion.graph.shape_checks import ShapeProgram
 from tvm_acl_fusion.relay_patterns.blocks import Expr, dataflow_blocks
 from tvm_acl_fusion.relay_patterns.canonical_forms import canonicalize
 from tvm_acl_fusion.relay_patterns.layout import propagate_layout
@@ -30,13 +33,16 @@ class Compilation:
     module: tvm.IRModule
     options: Options
     declared_halves: set[Expr] | None = None  # if given, only these variables may be stored in 16 bits
+    shapes: ShapeProgram | None = None  # if the module has symbolic sizes or control flow
     parameters: PackedParameters = field(default_factory=PackedParameters)
     regions: list[Any] = field(init=False)  # each dataflow block: first in Relax, then a fused graph, then a workload
+    owners: list[str] = field(init=False)  # the name of each region's function
     kernel_compiler: KernelCompiler | None = None
     library: bytes = b""
 
     def __post_init__(self) -> None:
-        self.regions = dataflow_blocks(self.module)
+        blocks = dataflow_blocks(self.module)
+        self.owners, self.regions = [name for name, _ in blocks], [block for _, block in blocks]
 
     @property
     def target(self) -> Target:
@@ -96,9 +102,11 @@ PASSES = [
     _on_regions("lower", lambda graph, c: lowering.lower(graph, c.target)),
     # The Relax module
     _on_module("call_kernels", lambda c: calls.call_kernels(c.module, c.regions, c.parameters)),
+    _on_module("lower_symbolic_fallbacks", lambda c: lower_symbolic_fallbacks(c.module) if c.shapes else c.module),
     _on_module("lower_fallbacks", lambda c: fallback.lower_fallbacks(c.module, c.options.machine)),
     _on_module("lift_constants", lambda c: calls.lift_constants(c.module, c.parameters)),
-    _on_module("plan_memory", lambda c: codegen.plan_memory(c.module, c.options.machine)),
+    _on_module("bind_shapes", lambda c: bind_shapes(c.module, c.shapes, c.owners, c.regions) if c.shapes else c.module),
+    _on_module("plan_memory", lambda c: codegen.plan_memory(c.module, c.options.machine, bool(c.shapes))),
     Pass(
         "build", "library", lambda c: codegen.build_library(c.module, c.kernels, c.options.machine, c.kernel_compiler)
     ),

@@ -8,18 +8,34 @@ from tvm_acl_fusion.compiler.passes import Compilation
 from tvm_acl_fusion.graph.fused_graph import Buffer, Fallback
 from tvm_acl_fusion.graph.workload import Memory, Unit, Workload
 from tvm_acl_fusion.relay_patterns.blocks import op_name, origins_of
+from tvm_acl_fusion.schedules.ops import typical
 
 
 def _describe_fallback(step: Fallback) -> dict[str, Any]:
     call = step.source.binding.value
-    name = str(call.args[0].name_hint) if op_name(call) == "call_tir" else str(op_name(call)).removeprefix("nn.")
+    name = str(op_name(call)).removeprefix("nn.")
+    if name.startswith("call_"):
+        name = str(getattr(call.args[0], "name_hint", None) or getattr(call.args[0], "global_symbol", name))
     return {"op": name, "nodes": origins_of(call), "reason": step.source.reason}
 
 
 def describe(compilation: Compilation) -> dict[str, Any]:
-    """Each entry has a `step`, its position in the execution order, and `after`, the steps that it reads from."""
-    workload: Workload = compilation.regions[0]
-    graph, options = workload.graph, compilation.options
+    """Each entry has a `step`, its position in the execution order, and `after`, the steps that it reads from.
+
+    The steps of branches and loop bodies follow those of the main graph.
+    """
+    options = compilation.options
+    groups: list[dict[str, Any]] = []
+    unfused: list[dict[str, Any]] = []
+    for workload in compilation.regions:
+        _describe_steps(workload, groups, unfused)
+    tuned = [x.problem(region.graph.tensors) for region in compilation.regions for x in region.groups if x.tuned]
+    plan = {"target": options.machine.name, "groups": groups, "unfused": unfused, "precision": options.precision}
+    return dict(json.loads(json.dumps(plan | {"records": options.best_configs.summary(tuned)})))
+
+
+def _describe_steps(workload: Workload, groups: list[dict[str, Any]], unfused: list[dict[str, Any]]) -> None:
+    graph, earlier = workload.graph, len(groups)
     tensors = {tensor.name: tensor for tensor in workload.tensors}
     units: dict[int, list[Unit]] = defaultdict(list)
     for unit in workload.units:
@@ -32,7 +48,7 @@ def describe(compilation: Compilation) -> dict[str, Any]:
         return {
             "ops": [node.op.name for node in group.nodes],
             "nodes": list(dict.fromkeys(name for node in group.nodes for name in node.origins)),
-            "shape": tensors[group.outputs[0]].info.shape,
+            "shape": list(map(typical, tensors[group.outputs[0]].info.shape)),
             "method": group.method,
             "config": group.choice and group.choice.fields(workload.target),
             "tuned": group.tuned,
@@ -44,18 +60,13 @@ def describe(compilation: Compilation) -> dict[str, Any]:
             ],
         }
 
-    groups: list[dict[str, Any]] = []
-    unfused: list[dict[str, Any]] = []
     producers: dict[Buffer, set[int]] = defaultdict(set)
     for step in graph.steps:
         after, position = set().union(*(producers[x] for x in graph.reads(step))), len(groups) + len(unfused)
         order = {"step": position, "after": sorted(after)}
         if not isinstance(step, Fallback):
-            groups.append(describe_group(len(groups)) | order)
+            groups.append(describe_group(len(groups) - earlier) | order)
         elif step.source.reason:
             unfused.append(_describe_fallback(step) | order)
         is_listed = len(groups) + len(unfused) > position
         producers.update(dict.fromkeys(graph.writes(step), {position} if is_listed else after))
-    records = options.best_configs.summary([group.problem(graph.tensors) for group in workload.groups if group.tuned])
-    plan = {"target": options.machine.name, "groups": groups, "unfused": unfused, "precision": options.precision}
-    return dict(json.loads(json.dumps(plan | {"records": records})))

@@ -8,6 +8,7 @@ from tvm import tirx
 from tvm_acl_fusion.schedules.codegen.builder import LONGEST_PLAIN_DOT
 from tvm_acl_fusion.schedules.codegen.indexing import Expr
 from tvm_acl_fusion.schedules.codegen.intrinsics import is_opaque
+from tvm_acl_fusion.schedules.ops import MAX_ELEMENTS
 
 _LONGEST_PLAIN_SUM = 128  # terms; norms divide a mean's error by a deviation that may be small
 _MOST_ACCUMULATORS = 256  # that one loop nest updates side by side; each needs a compensation on the stack
@@ -21,7 +22,7 @@ def _innermost(statement: Expr) -> tuple[list[tirx.For], Expr]:
     """The last statement of a loop nest, and the loops around it. An initialisation or a predicate may come first."""
     loops = []
     while True:
-        if isinstance(statement, tirx.For) and isinstance(statement.extent, tirx.IntImm):
+        if isinstance(statement, tirx.For):
             loops.append(statement)
             statement = statement.body
         elif isinstance(statement, tirx.SeqStmt):
@@ -49,14 +50,18 @@ def _longest_plain(term: Expr) -> int:
     return LONGEST_PLAIN_DOT if is_dot else _LONGEST_PLAIN_SUM
 
 
+def _most_iterations(loop: tirx.For) -> int:
+    return int(loop.extent) if isinstance(loop.extent, tirx.IntImm) else MAX_ELEMENTS
+
+
 def _compensate(outermost: tirx.For) -> Expr:
     loops, store = _innermost(outermost)
     if (term := _term(store)) is None:
         return outermost
     in_the_index = {var for index in store.indices for var in tirx.analysis.undefined_vars(index)}
     spatial = [loop for loop in loops if loop.loop_var in in_the_index]
-    terms = math.prod(int(loop.extent) for loop in loops if loop.loop_var not in in_the_index)
-    width = math.prod(int(loop.extent) for loop in spatial)
+    terms = math.prod(_most_iterations(loop) for loop in loops if loop.loop_var not in in_the_index)
+    width = math.prod(map(_most_iterations, spatial))
     is_reducing = outermost.loop_var not in in_the_index and outermost.kind in (
         tirx.ForKind.SERIAL,
         tirx.ForKind.UNROLLED,

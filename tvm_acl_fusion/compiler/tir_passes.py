@@ -5,7 +5,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import s_tir, tirx
+from tvm import s_tir, sym, tirx
 from tvm.s_tir import pipeline as stock
 
 from tvm_acl_fusion.compiler.summation import compensate_long_sums
@@ -23,6 +23,26 @@ def _flatten_buffers(function: tirx.PrimFunc) -> tirx.PrimFunc:
     flat = tirx.transform.FlattenBuffer()(tvm.IRModule({"main": function.with_body(pair)}))["main"]
     *declarations, pair = tirx.stmt_list(flat.body)
     return flat.with_body(tirx.stmt_seq(*declarations, pair.body.body))
+
+
+def _split_ragged_vector(loop: tirx.For) -> Any:
+    """TVM turns a vectorised loop into scalars if it has a bounds check. Only the last vector needs that."""
+    check, lane = loop.body, loop.loop_var
+    if loop.kind != tirx.ForKind.VECTORIZED or not isinstance(check, tirx.IfThenElse) or check.else_case is not None:
+        return loop
+    bound = check.condition
+    if not isinstance(bound, tirx.LT) or not sym.detect_linear_equation(bound.a - bound.b, [lane]):
+        return loop
+
+    def at(value: Any, node: Any) -> Any:
+        return tvm_ffi.structural_map(node, (tirx.Var, lambda x: value if x.same_as(lane) else x))
+
+    scalar = tirx.Var(lane.name, lane.ty)
+    return tirx.IfThenElse(
+        tirx.And(at(loop.min, bound), at(loop.min + loop.extent - 1, bound)),
+        tirx.For(lane, loop.min, loop.extent, loop.kind, check.then_case),
+        tirx.For(scalar, loop.min, loop.extent, tirx.ForKind.SERIAL, at(scalar, check)),
+    )
 
 
 def _only_if(condition: bool, *passes: tvm.transform.Pass) -> tuple[tvm.transform.Pass, ...]:
@@ -45,7 +65,13 @@ def _lower_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:
         *(blocks.UnifyThreadBinding(), blocks.LowerMatchBuffer(), blocks.StmtSimplify(), blocks.LowerOpaqueBlock()),
     ]
     lowered = _flatten_buffers(tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"])
-    return compensate_long_sums(lowered) if has_blocks else lowered
+    if not has_blocks:
+        return lowered
+    summed = compensate_long_sums(lowered)
+    split = tvm_ffi.structural_map(summed.body, (tirx.For, _split_ragged_vector))
+    if split.same_as(summed.body):
+        return summed
+    return tirx.transform.ConvertSSA()(tvm.IRModule({"main": summed.with_body(split)}))["main"]
 
 
 def _assume_no_alignment(function: tirx.PrimFunc) -> tirx.PrimFunc:

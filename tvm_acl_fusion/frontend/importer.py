@@ -4,65 +4,30 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import onnx
-import tvm
-from tvm import relax
 
-from tvm_acl_fusion.errors import ModelError
+from tvm_acl_fusion.errors import InputError, ModelError
 from tvm_acl_fusion.frontend import dtypes, schemas
-from tvm_acl_fusion.frontend.emitter import emit_module, needed_for
 from tvm_acl_fusion.frontend.limits import MAX_NESTING, MAX_NODES, Refusal, require
 from tvm_acl_fusion.frontend.node import OnnxNode
-from tvm_acl_fusion.frontend.primitives import any_true, concat
-from tvm_acl_fusion.frontend.reader import fix_shapes, signature
-from tvm_acl_fusion.frontend.tensor import Check, Tensor, from_proto, full
+from tvm_acl_fusion.frontend.sizes import region
+from tvm_acl_fusion.frontend.tensor import Tensor, from_proto, full
 from tvm_acl_fusion.frontend.toposort import node_name, schedule
-from tvm_acl_fusion.runtime.signature import Signature, TensorSpec
+from tvm_acl_fusion.schedules.ops.dims import NotStatic, is_symbolic
 
-_INTERFACE_TYPES = dtypes.COMPUTED - {"bfloat16"}  # NumPy has no bfloat16 of its own
+INTERFACE_TYPES = dtypes.COMPUTED - {"bfloat16"}  # NumPy has no bfloat16 of its own
 _NAMES_SHOWN = 5  # of the nodes that are refused for one reason
 _TOO_MANY_NODES = f"the model is past the limit of {MAX_NODES:,} nodes, with functions inlined and loops unrolled"
 
 
-class ImportedModel(NamedTuple):
-    """`main` takes the inputs, and returns a tuple of the outputs and, if there are checks, a flag for each."""
+class NeedsFixedShapes(InputError):
+    """A node cannot be converted while the inputs have free dimensions."""
 
-    module: tvm.IRModule
-    signature: Signature
-    halves: set[relax.Var]  # the float32 variables that the model declares as float16
-
-
-def import_model(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]] | None = None) -> ImportedModel:
-    if len(model.graph.node) > MAX_NODES:
-        raise ModelError(_TOO_MANY_NODES)
-    declared = signature(model)
-    inputs = {
-        spec.name: Tensor(shape, spec.dtype, origin=spec.name)
-        for spec, shape in zip(declared.inputs, fix_shapes(declared.inputs, shapes or {}), strict=True)
-    }
-    walk = _Walk(model)
-    outputs = walk.run(inputs)
-    for spec, x in zip(declared.outputs, outputs, strict=True):
-        if x.dtype not in _INTERFACE_TYPES:
-            raise ModelError(f"output {spec.name!r}: data type {x.dtype} is not supported")
-        if spec.dtype not in (x.dtype, "undefined"):
-            raise ModelError(f"the model is invalid: output {spec.name!r} is declared {spec.dtype}, but is {x.dtype}")
-    checks = walk.needed_checks(outputs)
-    static = Signature(
-        tuple(TensorSpec(name, x.shape, x.dtype) for name, x in inputs.items()),
-        tuple(TensorSpec(spec.name, x.shape, x.dtype) for spec, x in zip(declared.outputs, outputs, strict=True)),
-        tuple(check.message for check in checks),
-    )
-    if checks:
-        outputs.append(walk.status(checks))
-    try:
-        module, halves = emit_module(list(inputs.values()), walk.steps, outputs)
-    except MemoryError as error:
-        raise ModelError(f"the model's constants do not fit in memory: {error}") from None
-    return ImportedModel(module, static, halves)
+    def __init__(self, cause: str, may_be_invalid: bool = False) -> None:
+        super().__init__(cause)
+        self.may_be_invalid = may_be_invalid  # whether fixed shapes may be refused for the same cause
 
 
 class _AlreadyRefused(Exception):
@@ -79,7 +44,6 @@ class _Scope:
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)  # of the function's caller
     caller: tuple[str, str] | None = None  # type and name of the node that a standard function stands for
     depth: int = 0
-    is_taken: Tensor | None = None  # in a branch that is chosen at run time, whether it is
 
     def read(self, name: str) -> Tensor | None:
         if name in self.refused:
@@ -92,19 +56,22 @@ def _opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int | None:
     return next((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), None)
 
 
-class _Walk:
+class Walk:
     def __init__(self, model: onnx.ModelProto) -> None:
         self.model = model
         self.functions = {(body.domain, body.name, body.overload): body for body in model.functions}
-        self.steps: list[Tensor] = []
         self.refusals: dict[tuple[str, str], dict[str, None]] = {}  # (kind, reason) -> names, in order
         self.visited = 0
-        self.checks: dict[Tensor, Check] = {}  # by the step that each guards
+        self.needs_fixed_shapes: NeedsFixedShapes | None = None
+        self.has_free_inputs = False
 
     def run(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        if len(self.model.graph.node) > MAX_NODES:
+            raise ModelError(_TOO_MANY_NODES)
         scope = _Scope(_opset(self.model.opset_import))
+        self.has_free_inputs = any(is_symbolic(*x.shape) for x in inputs.values())
         for name, x in inputs.items():
-            if x.dtype not in _INTERFACE_TYPES:
+            if x.dtype not in INTERFACE_TYPES:
                 self._refuse("input", name, f"data type {x.dtype} is not supported")
                 scope.refused.add(name)
             else:
@@ -115,6 +82,8 @@ class _Walk:
         except Refusal as refusal:
             raise ModelError(f"the model is invalid: {refusal}") from None
         except _AlreadyRefused:
+            if self.needs_fixed_shapes and not self.refusals:
+                raise self.needs_fixed_shapes from None
             raise ModelError(self._report()) from None
 
     def _refuse(self, kind: str, name: str, reason: str) -> None:
@@ -134,13 +103,13 @@ class _Walk:
         require(all(results), "an output of a graph is omitted")
         return [x for x in results if x]
 
-    def _subgraph(
-        self, outer: _Scope, graph: onnx.GraphProto, arguments: Sequence[Tensor], condition: Tensor | None = None
-    ) -> list[Tensor]:
+    def _subgraph(self, outer: _Scope, graph: onnx.GraphProto, arguments: Sequence[Tensor]) -> list[Tensor]:
         require(len(graph.input) == len(arguments), f"its subgraph must have {len(arguments)} inputs")
         values = outer.values.new_child({value.name: x for value, x in zip(graph.input, arguments, strict=True)})
-        is_taken = condition & outer.is_taken if condition and outer.is_taken else condition or outer.is_taken
-        return self._graph(graph, replace(outer, values=values, depth=outer.depth + 1, is_taken=is_taken))
+        node = region().symbols.node
+        results = self._graph(graph, replace(outer, values=values, depth=outer.depth + 1))
+        region().symbols.node = node
+        return results
 
     def _body(
         self,
@@ -156,7 +125,7 @@ class _Walk:
         if self.visited > MAX_NODES:
             raise ModelError(_TOO_MANY_NODES)
         for proto in initializers:
-            if proto.name in read:
+            if proto.name in read and (scope.depth or proto.name not in scope.values):
                 try:
                     scope.values[proto.name] = from_proto(proto)
                 except Refusal as refusal:
@@ -170,26 +139,55 @@ class _Walk:
         """Converts one node. After a refusal the walk goes on, to report every node that it can at once."""
         kind, name = scope.caller or (node.op_type, node_name(node))
         wanted = [bool(output) and output in read for output in node.output]
+        region().symbols.node, effects = f"{kind} node {name!r}", len(region().effects)
         try:
             results = self._convert(node, wanted, scope)
+            for effect in region().effects[effects:]:
+                _name_steps(effect, name)
             for index, output in enumerate(node.output):
                 if wanted[index]:
                     require(index < len(results) and results[index], f"output {index} is not supported")
                     require(output not in scope.values.maps[0], f"it writes {output!r}, which is already written")
                     scope.values[output] = result = results[index]
                     assert result
-                    self._record(result, kind, name, scope)
+                    _name_steps(result, name)
                     result.is_declared_half |= result.dtype == "float16" and not scope.caller
             return
         except _AlreadyRefused:
             pass
-        except Refusal as refusal:
-            self._refuse(f"{kind} node", name, str(refusal))
-        except (ValueError, LookupError, ArithmeticError) as error:  # NumPy's and Python's own checks
-            self._refuse(f"{kind} node", name, f"its inputs or attributes are invalid ({error})")
+        except (Refusal, NotStatic, ValueError, LookupError, ArithmeticError) as error:  # NumPy's and Python's too
+            is_ours = isinstance(error, Refusal | NotStatic)
+            reason = str(error) if is_ours else f"its inputs or attributes are invalid ({error})"
+            inputs = [x for input_name in node.input if (x := scope.values.get(input_name))]
+            is_free = isinstance(error, NotStatic) or any(is_symbolic(*x.shape) for x in inputs)
+            if is_free and self.has_free_inputs and not self._is_unsupported(node, scope):
+                cause = NeedsFixedShapes(f"{kind} node {name!r}: {reason}", not isinstance(error, NotStatic))
+                self.needs_fixed_shapes = self.needs_fixed_shapes or cause
+            else:
+                self._refuse(f"{kind} node", name, reason)
         except MemoryError:
             self._refuse(f"{kind} node", name, "its constants do not fit in memory")
         scope.refused.update(filter(None, node.output))
+        self._refuse_within(node, scope)
+
+    def _is_unsupported(self, node: onnx.NodeProto, scope: _Scope) -> Refusal | None:
+        """Why the table refuses the node's operator or attributes, whatever its inputs."""
+        if (node.domain, node.op_type, node.overload) in self.functions:
+            return None
+        try:
+            operator, schema = schemas.look_up(node, scope.opset)
+            if not any(attribute.ref_attr_name for attribute in node.attribute):
+                schemas.read_attributes({attribute.name: attribute for attribute in node.attribute}, operator, schema)
+        except Refusal as refusal:
+            return refusal
+        return None
+
+    def _refuse_within(self, node: onnx.NodeProto, scope: _Scope) -> None:
+        """Lists the unsupported operators in the subgraphs of a node that failed, which the walk may not have seen."""
+        for inner in (inner for attribute in node.attribute for inner in attribute.g.node):
+            if refusal := self._is_unsupported(inner, scope):
+                self._refuse(f"{inner.op_type} node", node_name(inner), str(refusal))
+            self._refuse_within(inner, scope)
 
     def _convert(self, node: onnx.NodeProto, wanted: Sequence[bool], scope: _Scope) -> Sequence[Tensor | None]:
         given = {}
@@ -225,41 +223,20 @@ class _Walk:
     ) -> list[Tensor | None]:
         require(len(call.input) <= len(function.input), f"its function has only {len(function.input)} inputs")
         opset = _opset(function.opset_import) or outer.opset
-        scope = _Scope(
-            opset, attributes=attributes, caller=outer.caller, depth=outer.depth + 1, is_taken=outer.is_taken
-        )
+        scope = _Scope(opset, attributes=attributes, caller=outer.caller, depth=outer.depth + 1)
         scope.values.update(dict.fromkeys(function.input))
         scope.values.update(zip(function.input, map(outer.read, call.input), strict=False))
         outputs = [name if needed else "" for name, needed in zip(function.output, wanted, strict=False)]
         return self._body(function.node, (), outputs, scope)
 
-    def _record(self, result: Tensor, kind: str, name: str, scope: _Scope) -> None:
-        """Appends the steps behind `result` that are new, each after its inputs, and names them."""
-        pending = [result]
-        while pending:
-            step = pending[-1]
-            earlier = [x for x in step.inputs if x.make and x.origin is None]
-            if earlier:
-                pending.extend(reversed(earlier))
-                continue
-            pending.pop()
-            if step.make and step.origin is None:
-                step.origin = name
-                self.steps.append(step)
-                if step.check:
-                    # Both branches of an If run, and the one that is not taken must not fail.
-                    flag = any_true(step.check.is_invalid & scope.is_taken if scope.is_taken else step.check.is_invalid)
-                    self.checks[step] = Check(flag, f"{kind} node {name!r}: {step.check.message}")
-                    pending.append(flag)
 
-    def needed_checks(self, outputs: Sequence[Tensor]) -> list[Check]:
-        needed = needed_for(outputs, self.steps)
-        return [check for step, check in self.checks.items() if step in needed]
-
-    def status(self, checks: Sequence[Check]) -> Tensor:
-        flags = concat([check.is_invalid for check in checks], 0)
-        self._record(flags, "", "checks", _Scope(None))
-        return flags
+def _name_steps(result: Tensor, name: str) -> None:
+    """Gives the node's name to the steps behind `result` that are new."""
+    pending = [result]
+    while pending:
+        if (step := pending.pop()).make and step.origin is None:
+            step.origin = name
+            pending += step.inputs
 
 
 def _standard_function(
@@ -276,7 +253,10 @@ def _standard_function(
         call.attribute.append(attribute)
         call.attribute[-1].name = name
     types = [
-        onnx.helper.make_tensor_type_proto(dtypes.CODES[x.dtype], x.shape) if x else onnx.TypeProto() for x in inputs
+        onnx.helper.make_tensor_type_proto(dtypes.CODES[x.dtype], [None if is_symbolic(n) else n for n in x.shape])
+        if x
+        else onnx.TypeProto()
+        for x in inputs
     ]
     body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
         max(schema.context_dependent_function_opset_versions),  # type: ignore[attr-defined]

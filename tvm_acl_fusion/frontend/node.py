@@ -9,8 +9,10 @@ import numpy as np
 import onnx
 
 from tvm_acl_fusion.frontend import dtypes
+from tvm_acl_fusion.frontend.dynamic import read_sizes
 from tvm_acl_fusion.frontend.limits import Refusal
 from tvm_acl_fusion.frontend.tensor import Tensor
+from tvm_acl_fusion.schedules.ops.dims import NotStatic, Size
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class OnnxNode:
     inputs: Sequence[Tensor | None]
     attributes: dict[str, Any]  # with the defaults of the node's opset
     wanted: Sequence[bool]  # for each output, whether anything reads it
-    run_graph: Callable[..., list[Tensor]]  # of a graph, its inputs and, for a branch, the condition on which it runs
+    run_graph: Callable[..., list[Tensor]]  # of a graph and its inputs
 
     @property
     def version(self) -> int:
@@ -50,6 +52,8 @@ class OnnxNode:
         array = self.input(index).array
         if array is None:
             name = self.schema.inputs[index].name
+            if self.input(index).entries is not None:
+                raise NotStatic(f"its input {name!r} is computed from free dimensions")
             raise Refusal(f"its input {name!r} is known only at run time, and must be a constant")
         return array
 
@@ -58,6 +62,11 @@ class OnnxNode:
         if self.optional(index):
             return self.constant(index).ravel().tolist()
         return self.get(attribute)
+
+    def sizes(self, index: int, attribute: str = "") -> list[Size] | None:
+        """As `values`, for integers, which may be symbolic or come at run time."""
+        x = self.optional(index)
+        return read_sizes(x) if x and x.array is None else self.values(index, attribute)
 
 
 Converter = Callable[[OnnxNode], Tensor | Sequence[Tensor | None]]

@@ -3,15 +3,20 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from tvm_acl_fusion.errors import InputError, ModelError
 from tvm_acl_fusion.frontend import dtypes
-from tvm_acl_fusion.frontend.limits import Refusal, checked_shape
+from tvm_acl_fusion.frontend.limits import Refusal
+from tvm_acl_fusion.frontend.sizes import checked_shape
 from tvm_acl_fusion.runtime.signature import Signature, TensorSpec
+
+Shapes = Mapping[str, Sequence[int | None]]
 
 _EXPORT_AGAIN = "it is truncated, damaged or in another format; export or download it again"
 
@@ -73,14 +78,23 @@ def own_precision(model: onnx.ModelProto) -> str:
     return "fp16" if halves > singles else "fp32"
 
 
-def signature(model: onnx.ModelProto) -> Signature:
-    """The inputs and outputs as the model declares them. An input with an initializer is a constant."""
+def overridable_inputs(model: onnx.ModelProto) -> tuple[TensorSpec, ...]:
+    """The inputs that have an initializer."""
+    constants = {tensor.name for tensor in model.graph.initializer}
+    return tuple(_declared(value, "input") for value in model.graph.input if value.name in constants)
+
+
+def signature(model: onnx.ModelProto, shapes: Shapes | None = None) -> Signature:
+    """The inputs and outputs as the model declares them, and as far as `shapes` fixes them.
+
+    An input with an initializer is a constant, unless `shapes` names it.
+    """
     graph = model.graph
-    constants = {tensor.name for tensor in graph.initializer}
+    constants = {tensor.name for tensor in graph.initializer}.difference(shapes or ())
     inputs = tuple(_declared(value, "input") for value in graph.input if value.name not in constants)
     if len({spec.name for spec in inputs}) < len(inputs):
         raise ModelError("the model is invalid: two of its inputs have the same name")
-    return Signature(inputs, tuple(_declared(value, "output") for value in graph.output))
+    return Signature(with_shapes(inputs, shapes or {}), tuple(_declared(value, "output") for value in graph.output))
 
 
 def _declared(value: onnx.ValueInfoProto, role: str) -> TensorSpec:
@@ -101,39 +115,26 @@ def _dimension(size: onnx.TensorShapeProto.Dimension) -> int | str | None:
     return str(size.dim_param) or None
 
 
-def fix_shapes(inputs: Sequence[TensorSpec], shapes: Mapping[str, Sequence[int]]) -> list[tuple[int, ...]]:
-    """A static shape for each input, from its declaration and the user's `shapes`."""
+def with_shapes(inputs: Sequence[TensorSpec], shapes: Shapes) -> tuple[TensorSpec, ...]:
+    """The inputs with the sizes that the user gives. None and −1 leave a dimension as it is declared."""
     names = [spec.name for spec in inputs]
     for name in shapes:
         if name not in names:
             raise InputError(f"a shape is given for {name!r}, but the model's inputs are {names}")
-    return [_fix_shape(spec, shapes.get(spec.name)) for spec in inputs]
+    return tuple(_with_shape(spec, shapes.get(spec.name)) for spec in inputs)
 
 
-def _fix_shape(spec: TensorSpec, given: Sequence[int] | None) -> tuple[int, ...]:
-    if given is None:
-        given = [size if isinstance(size, int) else 1 for size in spec.shape or ()]
-        if not spec.is_static:
-            example = tuple(given) or (1, 3, 224, 224)
-            raise InputError(
-                f"input {spec.name!r} has free dimensions, {_show(spec)}: give its shape, as in "
-                f"shapes={{{spec.name!r}: {example}}} or --shape {spec.name}:{'x'.join(map(str, example))}"
-            )
-    if not hasattr(given, "__len__") or not all(isinstance(size, Integral) for size in given):
-        raise InputError(f"the shape of input {spec.name!r} must be a sequence of integers, not {given!r}")
+def _with_shape(spec: TensorSpec, given: Sequence[int | None] | None) -> TensorSpec:
+    shape: Any = spec.shape
+    if given is not None:
+        if not hasattr(given, "__len__") or not all(size is None or isinstance(size, Integral) for size in given):
+            raise InputError(f"the shape of input {spec.name!r} must be a sequence of integers, not {given!r}")
+        declared = (None,) * len(given) if spec.shape is None else spec.shape
+        shape = tuple(old if new in (None, -1) else int(new or 0) for old, new in zip(declared, given, strict=False))
+        if len(given) != len(declared) or not spec.accepts(shape):
+            raise InputError(f"input {spec.name!r} must have the shape {spec.shape_text}, not {list(given)}")
     try:
-        shape = checked_shape(given)
+        checked_shape([size if isinstance(size, int) else 1 for size in shape or ()])
     except Refusal as refusal:
         raise InputError(f"input {spec.name!r}: {refusal}") from None
-    if spec.shape is not None and (
-        len(shape) != len(spec.shape)
-        or any(isinstance(fixed, int) and fixed != size for fixed, size in zip(spec.shape, shape, strict=True))
-    ):
-        raise InputError(f"input {spec.name!r} must have the shape {_show(spec)}, not {list(shape)}")
-    return shape
-
-
-def _show(spec: TensorSpec) -> str:
-    if spec.shape is None:
-        return "of unknown rank"
-    return f"[{', '.join('?' if size is None else str(size) for size in spec.shape)}]"
+    return replace(spec, shape=shape)

@@ -15,6 +15,7 @@ from tvm_acl_fusion.frontend.operators import (
     reduction,
     resize,
     sampling,
+    selection,
     shapes,
 )
 from tvm_acl_fusion.frontend.operators import elementwise as each
@@ -153,7 +154,9 @@ OPERATORS: dict[str, OperatorSpec] = {
     "ReduceProd": OperatorSpec(reduction.reduction("prod"), _REDUCE),
     "ReduceSum": OperatorSpec(reduction.reduction("sum"), _REDUCE),
     "ReduceSumSquare": OperatorSpec(reduction.reduction(reduction.sum_square), _REDUCE),
-    "TopK": OperatorSpec(reduction.top_k, "axis k largest=0|1 sorted=0|1"),
+    "TopK": OperatorSpec(selection.top_k, "axis k largest=0|1 sorted=0|1"),
+    "NonMaxSuppression": OperatorSpec(selection.non_max_suppression, "center_point_box=0|1"),
+    "Unique": OperatorSpec(selection.unique, "axis sorted=0|1"),
     # Constants and shapes
     "CenterCropPad": OperatorSpec(shapes.center_crop_pad, "axes"),
     "Concat": OperatorSpec(on_centred_values(shapes.concat), "axis"),
@@ -164,7 +167,7 @@ OPERATORS: dict[str, OperatorSpec] = {
     "EyeLike": OperatorSpec(shapes.eye_like, "dtype k"),
     "Flatten": OperatorSpec(on_centred_values(formula(shapes.as_matrix)), "axis"),
     "Identity": OperatorSpec(OnnxNode.input),
-    "NonZero": OperatorSpec(shapes.non_zero),
+    "NonZero": OperatorSpec(formula(selection.non_zero)),
     "Pad": OperatorSpec(on_centred_values(shapes.pad), "mode=constant|reflect|edge|wrap pads value"),
     "Range": OperatorSpec(shapes.arange, "stash_type=1"),
     "Reshape": OperatorSpec(on_centred_values(shapes.reshape_to), "allowzero=0|1"),
@@ -179,7 +182,7 @@ OPERATORS: dict[str, OperatorSpec] = {
     "Trilu": OperatorSpec(shapes.triangle, "upper=0|1"),
     "Unsqueeze": OperatorSpec(on_centred_values(shapes.unsqueeze), "axes"),
     # Gathers and scatters
-    "Compress": OperatorSpec(indexing.compress, "axis"),
+    "Compress": OperatorSpec(selection.compress, "axis"),
     "Gather": OperatorSpec(on_centred_values(formula(indexing.gather)), "axis"),
     "GatherElements": OperatorSpec(formula(indexing.gather_elements), "axis"),
     "GatherND": OperatorSpec(formula(indexing.gather_nd), "batch_dims"),
@@ -192,6 +195,11 @@ OPERATORS: dict[str, OperatorSpec] = {
         sampling.grid_sample,
         "align_corners=0|1 mode=nearest|linear|bilinear padding_mode=zeros|border|reflection",
         FLOATS,
+    ),
+    "RoiAlign": OperatorSpec(
+        sampling.roi_align,
+        "coordinate_transformation_mode=half_pixel|output_half_pixel mode=avg|max output_height output_width "
+        "sampling_ratio spatial_scale",
     ),
     # Quantisation
     "ConvInteger": OperatorSpec(quantization.conv_integer, f"{_WINDOW} group"),

@@ -1,6 +1,5 @@
 """Passes that change a fused graph's structure: epilogue fusion, view folding and dead-code elimination."""
 
-import math
 from dataclasses import replace
 
 from tvm import relax
@@ -8,7 +7,8 @@ from tvm import relax
 from tvm_acl_fusion.graph.fused_graph import Buffer, Fallback, FusedGraph, Step, TensorTable
 from tvm_acl_fusion.graph.operator_graph import OperatorGraph
 from tvm_acl_fusion.relay_patterns.blocks import is_output
-from tvm_acl_fusion.schedules.ops import MAX_ELEMENTS, Literal, Node, TensorInfo
+from tvm_acl_fusion.schedules.ops import Literal, Node, TensorInfo
+from tvm_acl_fusion.schedules.ops.dims import is_at_least
 
 _FEW_CHANNELS = 4  # up to this many, strided loads of channels are cheaper than a transpose kernel
 
@@ -58,9 +58,8 @@ def fold_views(graph: FusedGraph) -> FusedGraph:
         step = views[graph.buffers[operand]]
         view = step.source.view
         assert view
-        is_cheap = is_packed or view.strides[-1] == 1 or view.shape[-1] <= _FEW_CHANNELS
-        is_legal = math.prod(view.buffer_shape) <= MAX_ELEMENTS
-        return table.name(step.inputs[0], view) if is_cheap and is_legal else operand
+        is_cheap = is_packed or view.strides[-1] == 1 or is_at_least(_FEW_CHANNELS, view.shape[-1])
+        return table.name(step.inputs[0], view) if is_cheap and not view.is_too_large else operand
 
     def rewrite(node: Node) -> Node:
         return replace(node, inputs=tuple(fold(x, i == 1 and node.op.has_weights) for i, x in enumerate(node.inputs)))

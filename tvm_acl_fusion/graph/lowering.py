@@ -1,6 +1,5 @@
 """Selects an algorithm for each operator graph, and lowers a fused graph to a workload."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +9,7 @@ from tvm_acl_fusion.graph.epilogue import lower_epilogue
 from tvm_acl_fusion.graph.fused_graph import Fallback, FusedGraph
 from tvm_acl_fusion.graph.operator_graph import OperatorGraph
 from tvm_acl_fusion.graph.workload import Lifetime, Memory, Stage, Unit, Workload, WorkloadTensor
-from tvm_acl_fusion.schedules.codegen.scalars import extract_scalars
+from tvm_acl_fusion.schedules.codegen.scalars import extract_scalars, extract_sizes
 from tvm_acl_fusion.schedules.ops import MAX_ELEMENTS, TensorInfo
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import Target
@@ -41,6 +40,8 @@ def lower(graph: FusedGraph, target: Target) -> Workload:
 
     def add(stage: Stage, kernel: Kernel, inputs: tuple[str, ...], outputs: tuple[str, ...], group: int) -> None:
         kernel, scalars = extract_scalars(kernel) if is_quantized[group] else (kernel, ())
+        kernel, sizes = extract_sizes(kernel)
+        scalars += sizes
         units.append(Unit(f"{kernel.name}.{launches[kernel.name]}", stage, kernel, inputs, outputs, (group,), scalars))
         launches[kernel.name] += 1
 
@@ -48,9 +49,10 @@ def lower(graph: FusedGraph, target: Target) -> Workload:
         if (index := prepared.get((kernel, inputs))) is not None:  # layers that share weights pack them once
             units[index] = replace(units[index], groups=(*units[index].groups, group))
             return units[index].outputs[0]
-        name, is_constant = f"{kernel.label}:{len(units)}", weights.issuperset(inputs)
+        name = f"{kernel.label}:{len(units)}"
         infos[name] = kernel.epilogue.outputs[0]
-        if math.prod(infos[name].buffer_shape) > MAX_ELEMENTS:
+        is_constant = weights.issuperset(inputs) and not infos[name].is_symbolic
+        if infos[name].is_too_large:
             root = graph.groups[group].root
             where = " ".join([root.op.name, *map(repr, root.origins)])
             raise GraphError(f"{where}: too large: {kernel.label} would give over {MAX_ELEMENTS:,} elements")

@@ -1,6 +1,5 @@
 """The operator graph, which is the unit of fusion, and the rules for what it may hold."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -67,7 +66,7 @@ class OperatorGraph:
             return output
         if not output.shape:
             return Declined("impossible shapes: a kernel's output needs at least one axis")
-        if any(math.prod(info.buffer_shape) > MAX_ELEMENTS for info in (*inputs, output)):
+        if any(info.is_too_large for info in (*inputs, output)):
             return Declined(f"too large: a tensor may have {MAX_ELEMENTS:,} elements")
         if self.nodes and output.shape != (space := tensors[self.root.output].shape):
             return Declined(f"a changed execution space: it gives {output.shape}, but the root gives {space}")

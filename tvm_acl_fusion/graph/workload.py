@@ -6,6 +6,7 @@ from enum import StrEnum
 from tvm_acl_fusion.graph.fused_graph import FusedGraph
 from tvm_acl_fusion.graph.operator_graph import OperatorGraph
 from tvm_acl_fusion.schedules.ops import TensorInfo
+from tvm_acl_fusion.schedules.ops.dims import Size
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
 from tvm_acl_fusion.schedules.ops.targets import Target
 
@@ -40,7 +41,7 @@ class WorkloadTensor:
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """In bytes, at the typical size."""
         return self.info.nbytes
 
 
@@ -54,7 +55,7 @@ class Unit:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     groups: tuple[int, ...]
-    scalars: tuple[int, ...] = ()  # arguments before the tensors
+    scalars: tuple[Size, ...] = ()  # arguments before the tensors
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ def key_of(problems: Sequence[Problem]) -> str:
     """Only the first input's layout counts: weights are packed, and the epilogue handles the output's.
 
     Scales and zero points do not change which choice is fastest, so layers that differ only in them share a key.
+    A symbolic problem has the key of its typical size.
     """
 
     def describe(problem: Problem) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def key_of(problems: Sequence[Problem]) -> str:
         layout = {name: value for name, value in _plain(inputs[0]).items() if name not in ("shape", "dtype")}
         return {"op": problem.op.name, "inputs": list(map(str, inputs)), **layout, **_plain(problem.op)}
 
-    return _canonical(list(map(describe, problems)))
+    return _canonical([describe(problem.at_typical_size()) for problem in problems])
 
 
 def text_of(choices: Sequence[Choice], target: Target) -> str:

@@ -18,7 +18,7 @@ from tvm_acl_fusion.runtime.executor import PrepackStep
 from tvm_acl_fusion.runtime.files import replacing
 from tvm_acl_fusion.runtime.signature import Signature, TensorSpec
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ELF_MAGIC = b"\x7fELF"
 _MAGIC = b"tvm-acl-fusion\n\0"
 _TRAILER = struct.Struct(f"<Q32sI{len(_MAGIC)}s")  # the manifest's size, SHA-256 of all before, version, magic
@@ -96,6 +96,8 @@ class CompiledModel:
             Signature(
                 *(tuple(_from_fields(TensorSpec, spec) for spec in manifest[side]) for side in ("inputs", "outputs")),
                 *(tuple(manifest.get(key, ())) for key in ("checks", "owned_outputs")),  # version 1 has neither
+                manifest.get("is_dynamic", False),  # version 3 added these two
+                tuple(manifest.get("constant_inputs", ())),
             ),
             tuple(_from_fields(PrepackStep, step) for step in manifest["recipes"]),
             manifest["plan"],

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from tvm.runtime.vm import VirtualMachine
 
 from tvm_acl_fusion.errors import InputError, TargetError
 from tvm_acl_fusion.hardware.features import Requirements
-from tvm_acl_fusion.runtime import tensors
+from tvm_acl_fusion.runtime import shape_errors, tensors
+from tvm_acl_fusion.runtime.builtins import BEST_FIT_ALLOCATOR
 from tvm_acl_fusion.runtime.library import open_library
 from tvm_acl_fusion.runtime.opencl.devices import find_device
 from tvm_acl_fusion.runtime.signature import Signature, TensorSpec
@@ -36,10 +37,10 @@ class PrepackStep:
 class ExecutionContext:
     """Holds one thread's VM and input buffers. A VM is not thread-safe."""
 
-    def __init__(self, library: tvm.runtime.Module, device: tvm.runtime.Device, inputs: Sequence[TensorSpec]) -> None:
-        self.vm = VirtualMachine(library, device)
+    def __init__(self, library: tvm.runtime.Module, device: tvm.runtime.Device, signature: Signature) -> None:
+        self.vm = VirtualMachine(library, device, {device: BEST_FIT_ALLOCATOR} if signature.is_dynamic else None)
         self.main = self.vm["main"]
-        self.input_buffers = [tensors.InputBuffer(spec, device) for spec in inputs]
+        self.input_buffers = [tensors.InputBuffer(spec, device) for spec in signature.inputs]
 
 
 class Executor:
@@ -98,7 +99,7 @@ class Executor:
         return context
 
     def new_context(self) -> ExecutionContext:
-        return ExecutionContext(self._library, self.device, self.signature.inputs)
+        return ExecutionContext(self._library, self.device, self.signature)
 
     def _caller(self) -> Caller:
         own = caller()
@@ -110,6 +111,8 @@ class Executor:
         self, names: Sequence[str] | None, feeds: Mapping[str, Any], params: Sequence[Any], out: Sequence[Any] | None
     ) -> list[Any]:
         inputs = [tensors.checked(spec, given) for spec, given in ordered_feeds(self.signature, feeds)]
+        if self.signature.is_dynamic:
+            tensors.check_free_dimensions(self.signature.inputs, inputs)
         wanted = self._positions(names) if names else self._all_outputs
         targets = None if out is None else self._targets(out, wanted)
         try:
@@ -122,13 +125,28 @@ class Executor:
                     results = [x.copyto(self.device) if i in self._views else x for i, x in enumerate(results)]
                 if out is None or targets is None:
                     return [self._read(results[i]) for i in wanted]
+                if self.signature.is_dynamic:
+                    for i, target in zip(wanted, targets, strict=True):
+                        tensors.checked(
+                            replace(self.signature.outputs[i], shape=tuple(results[i].shape)), target, "output"
+                        )
                 for i, target in zip(wanted, targets, strict=True):
                     tensors.write_into(target, results[i])
                 if self.is_gpu:
                     self.device.sync()
         except RuntimeError as error:  # as `_device_errors` does, without its cost in every call
+            if failed := shape_errors.decode(error, self._shapes_note(inputs)):
+                raise failed from None
             raise TargetError(f"{self.device_name}: {error}") from error
         return list(out)
+
+    def _shapes_note(self, inputs: Sequence[tensors.Value]) -> str:
+        free = [
+            (spec, tuple(x.shape)) for spec, x in zip(self.signature.inputs, inputs, strict=True) if not spec.is_static
+        ]
+        given, fitting = {spec.name: shape for spec, shape in free}, {spec.name: spec.typical for spec, _ in free}
+        hint = f", and {fitting} would fit" if all(fitting.values()) and fitting != given else ""
+        return f"; the inputs' shapes are {given}{hint}" if free else ""
 
     def _raise_failed_check(self, flags: tvm.runtime.Tensor) -> None:
         if (failed := self._read(flags)).any():
@@ -165,5 +183,10 @@ def ordered_feeds(signature: Signature, feeds: Mapping[str, Any]) -> list[tuple[
     if not isinstance(feeds, Mapping):
         raise InputError(f"the inputs must be a dict with the keys {names}, not {type(feeds).__name__}")
     problems = [f"the input {name!r} is missing" for name in names if name not in feeds]
-    problems += [f"there is no input {name!r}" for name in feeds if name not in names]
+    folded = "is compiled in as its initializer: to feed it, name it in `shapes` when compiling"
+    problems += [
+        f"the input {name!r} {folded}" if name in signature.constant_inputs else f"there is no input {name!r}"
+        for name in feeds
+        if name not in names
+    ]
     raise InputError(f"{', and '.join(problems)}; the inputs are {names}")

@@ -13,14 +13,12 @@ from tvm_acl_fusion.runtime.signature import TensorSpec
 
 
 def random_inputs(specs: Sequence[TensorSpec], seed: int = 0) -> dict[str, np.ndarray]:
-    """Returns seeded inputs: normal values for floats, and 0 or 1 for other types, which may be indices."""
+    """Returns seeded inputs of typical shapes: normal floats, and 0 or 1 for other types, which may be indices."""
     generator, feeds = np.random.default_rng(seed), {}
     for spec in specs:
-        shape: Any = spec.shape
-        if not spec.is_static:
-            raise InputError(
-                f"the input {spec.name!r} has free dimensions; give --inputs, or --shape {spec.name}:1x3x224x224"
-            )
+        shape: Any = spec.shape if spec.is_static else spec.typical
+        if shape is None:
+            raise InputError(f"the input {spec.name!r} has free dimensions; give --inputs or --shape")
         values = generator.standard_normal(shape) if spec.dtype.startswith("float") else generator.integers(0, 2, shape)
         feeds[spec.name] = np.asarray(values, spec.dtype)
     return feeds

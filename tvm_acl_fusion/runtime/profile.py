@@ -57,7 +57,7 @@ def _trace_cpu(vm: Any, arguments: list[Any], runs: int) -> list[Launches]:
     calls = []
 
     def record(function: Any, name: str, before: bool, result: Any, *operands: Any) -> int:
-        if before and not name.startswith("vm.builtin."):
+        if before and not name.startswith(("vm.builtin.", "acl.", "shape_func", "compute_symbolic_expr")):
             calls.append((str(name), function, operands))
         return 0
 

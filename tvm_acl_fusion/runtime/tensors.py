@@ -1,5 +1,6 @@
 """Checks the caller's arrays, and moves them to and from the device."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import tvm
 import tvm_ffi
 
 from tvm_acl_fusion.errors import InputError
+from tvm_acl_fusion.runtime.shape_errors import BrokenAssumption
 from tvm_acl_fusion.runtime.signature import TensorSpec
 
 Value = Any  # a NumPy array, or a TVM tensor on an OpenCL device
@@ -30,15 +32,35 @@ def as_value(name: str, given: Any) -> Value:
 
 
 def checked(spec: TensorSpec, given: Any, role: str = "input") -> Value:
-    if type(given) is np.ndarray and given.shape == spec.shape and given.dtype is spec.numpy_dtype:
+    if (
+        type(given) is np.ndarray
+        and given.dtype is spec.numpy_dtype
+        and (given.shape == spec.shape or spec.accepts(given.shape))
+    ):
         return given  # the usual case, in a tenth of the time
     value = as_value(spec.name, given)
     dtype = value.dtype.name if isinstance(value, np.ndarray) else str(value.dtype)
     if dtype != spec.dtype:
         raise InputError(f"the {role} {spec.name!r} must be {spec.dtype}, not {dtype}; convert it with astype")
-    if value.shape != spec.shape:
-        raise InputError(f"the {role} {spec.name!r} must have the shape {spec.shape}, not {tuple(value.shape)}")
+    if not spec.accepts(value.shape):
+        raise InputError(f"the {role} {spec.name!r} must have the shape {spec.shape_text}, not {tuple(value.shape)}")
     return value
+
+
+def check_free_dimensions(specs: Sequence[TensorSpec], values: Sequence[Value]) -> None:
+    """Compiled code counts on each free dimension being at least 1, and the same in all inputs."""
+    seen: dict[object, tuple[int, str]] = {}
+    for spec, value in zip(specs, values, strict=True):
+        for axis, key in spec.free_dimensions.items():
+            size, owner = seen.setdefault(key, (value.shape[axis], spec.name))
+            if size != value.shape[axis]:
+                raise InputError(
+                    f"the inputs {owner!r} and {spec.name!r} disagree on the dimension {key!r}: "
+                    f"it is {size} in the first and {value.shape[axis]} in the second"
+                )
+    for size, name in seen.values():
+        if not size:
+            raise BrokenAssumption(f"the input {name!r} is empty, and a free dimension must be at least 1")
 
 
 def check_device(name: str, value: Value, device: tvm.runtime.Device) -> None:
@@ -57,20 +79,22 @@ class InputBuffer:
 
     def __init__(self, spec: TensorSpec, device: tvm.runtime.Device) -> None:
         self._spec, self._device = spec, device
-        self._tensor = tvm.runtime.empty(spec.shape, spec.dtype, device)
-        self._view = np.from_dlpack(self._tensor) if device.dlpack_device_type() == _CPU else None
-        self._allows_zero_copy = self._view is not None and self._view.nbytes >= _MIN_ZERO_COPY_BYTES
+        self._is_on_cpu = device.dlpack_device_type() == _CPU
+        self._shape: tuple[int, ...] | None = None
 
     def bind(self, value: Value) -> Value:
         """Returns the kernels' argument for a value: the value itself if they can read it in place, or else a copy."""
         if not isinstance(value, np.ndarray):
             check_device(self._spec.name, value, self._device)
             return value
-        if self._allows_zero_copy and value.flags.carray and value.dtype.isnative:
+        if self._is_on_cpu and value.nbytes >= _MIN_ZERO_COPY_BYTES and value.flags.carray and value.dtype.isnative:
             return value
         return self.copy(value)
 
     def copy(self, value: np.ndarray) -> tvm.runtime.Tensor:
+        if value.shape != self._shape:
+            self._tensor = tvm.runtime.empty(value.shape, self._spec.dtype, self._device)
+            self._view, self._shape = np.from_dlpack(self._tensor) if self._is_on_cpu else None, value.shape
         if self._view is not None:
             self._view[...] = value
         else:

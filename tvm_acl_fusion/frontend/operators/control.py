@@ -1,49 +1,68 @@
-"""Control flow, which is resolved at import: branches are chosen and loops unrolled."""
+"""Control flow. What is known at import is resolved there: branches are chosen and loops unrolled."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from tvm_acl_fusion.frontend.limits import MAX_NODES, Refusal, require
+from tvm_acl_fusion.frontend import sizes, subgraphs
+from tvm_acl_fusion.frontend.limits import MAX_NODES, require
 from tvm_acl_fusion.frontend.node import OnnxNode
-from tvm_acl_fusion.frontend.primitives import item, reshape, stack
-from tvm_acl_fusion.frontend.tensor import Tensor, apply, constant, where
+from tvm_acl_fusion.frontend.primitives import Run, item, move_axis, reshape, select, stack
+from tvm_acl_fusion.frontend.tensor import Tensor, constant, scalar
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic
+
+_LONGEST_UNROLLED = 64  # iterations of a Loop; more would take longer to compile than they could save
 
 
 def branch(node: OnnxNode) -> list[Tensor]:
     condition = reshape(node.input(), ())
     if condition.array is not None:
         return node.run_graph(node["then_branch" if condition.array else "else_branch"], [])
-    if_true = node.run_graph(node["then_branch"], [], condition)
-    pairs = list(zip(if_true, node.run_graph(node["else_branch"], [], apply("logical_not", condition)), strict=True))
-    require(all(a.shape == b.shape for a, b in pairs), "its shape depends on a condition known only at run time")
-    return [where(condition, a, b) for a, b in pairs]
-
-
-def _stacked(steps: Sequence[Sequence[Tensor]], axes: Sequence[int], backwards: Sequence[int]) -> list[Tensor]:
-    """Joins what each iteration put out."""
-    return [
-        stack(values[::-1] if is_backwards else values, values[0].axis(axis, extra=1))
-        for values, axis, is_backwards in zip(zip(*steps, strict=True), axes, backwards, strict=True)
-    ]
+    return subgraphs.choose_branch(
+        condition, lambda: node.run_graph(node["then_branch"], []), lambda: node.run_graph(node["else_branch"], [])
+    )
 
 
 def loop(node: OnnxNode) -> list[Tensor]:
-    (count,) = node.values(0) or [None]
-    is_conditional = node.optional(1) is not None
-    require(is_conditional or (count is not None and count <= MAX_NODES), "it has too many iterations to unroll")
-    condition = node.optional(1) or constant(True)
-    state = [node.input(index) for index in range(2, len(node.inputs))]
-    steps: list[list[Tensor]] = []
-    while count is None or len(steps) < count:
-        if is_conditional:
-            if condition.array is None:
-                raise Refusal("its number of iterations is known only at run time")
-            if not condition.array.item():
+    (count,) = node.sizes(0) or [None]
+    first = (given := node.optional(1)) and reshape(given, ())
+    initial = [node.input(index) for index in range(2, len(node.inputs))]
+
+    def body(iteration: Size, state: Sequence[Tensor]) -> list[Tensor]:
+        return node.run_graph(node["body"], [scalar(iteration, "int64"), constant(True), *state])
+
+    condition, state, steps = first or constant(True), initial, list[list[Tensor]]()
+    while not is_symbolic(count) and (first is None or condition.array is not None):
+        if (count is not None and len(steps) >= count) or (first and not condition.array):
+            if not steps:  # only the body knows the shapes of the scan outputs
                 break
-        condition, *results = node.run_graph(node["body"], [constant(len(steps), "int64"), condition, *state])
+            return state + [stack(values, 0) for values in zip(*steps, strict=True)]
+        if len(steps) == _LONGEST_UNROLLED or (not first and (count is None or count > _LONGEST_UNROLLED)):
+            break
+        condition, *results = body(len(steps), state)
         steps.append(results[len(state) :])
         state = results[: len(state)]
-    defaults = [0] * len(steps[0]) if steps else []
-    return state + _stacked(steps, defaults, defaults)
+    require(first or count is not None, "it has neither a trip count nor a condition, so it never ends")
+    return subgraphs.repeat(count, first, initial, body)
+
+
+def iterate(
+    length: Size,
+    state: Sequence[Tensor],
+    step: Callable[[Size, Sequence[Tensor]], Sequence[Tensor]],
+    is_backwards: Callable[[int], bool],
+) -> list[Tensor]:
+    """The last state, and the other results of each `step` stacked, some of them from the last to the first."""
+    if is_symbolic(length):
+        results = subgraphs.repeat(length, None, state, lambda *given: [constant(True), *step(*given)])
+        flip = {0: Run(length - 1, length, -1)}
+        stacked = [select(y, flip if is_backwards(i) else {}) for i, y in enumerate(results[len(state) :])]
+        return [*results[: len(state)], *stacked]
+    require(0 < length <= MAX_NODES, f"{length} iterations cannot be unrolled")
+    steps = []
+    for time in range(length):
+        results = list(step(time, state))
+        steps.append(results[len(state) :])
+        state = results[: len(state)]
+    return [*state, *(stack(y[:: -1 if is_backwards(i) else 1], 0) for i, y in enumerate(zip(*steps, strict=True)))]
 
 
 def scan(node: OnnxNode) -> list[Tensor]:
@@ -53,14 +72,15 @@ def scan(node: OnnxNode) -> list[Tensor]:
     state, sequences = node.tensors[:-count], node.tensors[-count:]
     axes = [x.axis(axis) for x, axis in zip(sequences, node.get("scan_input_axes", [0] * count), strict=True)]
     length = sequences[0].shape[axes[0]]
-    require(all(x.shape[a] == length for x, a in zip(sequences, axes, strict=True)), "its sequences differ in length")
-    require(0 < length <= MAX_NODES, f"{length} iterations cannot be unrolled")
+    for x, axis in zip(sequences, axes, strict=True):
+        sizes.require_equal(x.shape[axis], length, "its sequences differ in length")
     sources = list(zip(sequences, axes, node.get("scan_input_directions", [0] * count), strict=True))
-    steps = []
-    for time in range(length):
+
+    def step(time: Size, state: Sequence[Tensor]) -> list[Tensor]:
         items = [item(x, length - 1 - time if is_backwards else time, axis) for x, axis, is_backwards in sources]
-        results = node.run_graph(node["body"], state + items)
-        steps.append(results[len(state) :])
-        state = results[: len(state)]
-    defaults = [0] * len(steps[0])
-    return state + _stacked(steps, node.get("scan_output_axes", defaults), node.get("scan_output_directions", defaults))
+        return node.run_graph(node["body"], [*state, *items])
+
+    defaults = [0] * (len(node["body"].output) - len(state))
+    results = iterate(length, state, step, node.get("scan_output_directions", defaults).__getitem__)
+    stacked = zip(results[len(state) :], node.get("scan_output_axes", defaults), strict=True)
+    return [*results[: len(state)], *(move_axis(y, 0, y.axis(axis)) for y, axis in stacked)]

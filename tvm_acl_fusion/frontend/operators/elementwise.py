@@ -9,9 +9,8 @@ import numpy as np
 from tvm import relax, tirx
 
 from tvm_acl_fusion.frontend import dtypes
-from tvm_acl_fusion.frontend.limits import require
 from tvm_acl_fusion.frontend.node import Converter, OnnxNode
-from tvm_acl_fusion.frontend.primitives import broadcasts_to, reshape
+from tvm_acl_fusion.frontend.primitives import reshape, stretched_to
 from tvm_acl_fusion.frontend.tensor import (
     Operand,
     Tensor,
@@ -24,6 +23,7 @@ from tvm_acl_fusion.frontend.tensor import (
     guard,
     where,
 )
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic
 
 
 def plain(name: str) -> Converter:
@@ -223,8 +223,8 @@ def relu(x: Tensor) -> Tensor:
     return derive(relax.op.nn.relu, [x], x.shape) if x.is_fusable and x.array is None else maximum(x, 0)
 
 
-def clamp(x: Tensor, low: float, high: float) -> Tensor:
-    if x.is_fusable and x.array is None and low <= high:
+def clamp(x: Tensor, low: float, high: Size) -> Tensor:
+    if x.is_fusable and x.array is None and not is_symbolic(high) and low <= high:
         return derive(lambda value: relax.op.clip(value, float(low), float(high)), [x], x.shape)
     return minimum(maximum(x, low), high)
 
@@ -247,7 +247,7 @@ def leaky_relu(x: Tensor, alpha: float) -> Tensor:
 
 
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    require(broadcasts_to(slope, x.shape), f"a slope of shape {slope.shape} does not broadcast to {x.shape}")
+    x, slope = stretched_to(x, slope, f"a slope of shape {slope.shape} does not broadcast to {x.shape}")
     return where(x < 0, x * slope, x)
 
 
@@ -304,6 +304,7 @@ def gelu(x: Tensor, approximate: str) -> Tensor:
 
 def dropout(node: OnnxNode) -> list[Tensor]:
     x = node.input()
-    if node.optional(2) and node.constant(2).any():
-        require(node.values(1) == [0], "training mode is not supported; export the model for inference")
+    if (training := node.optional(2)) and (training.array is None or training.array.any()):
+        drops = cast(node.optional(1) or constant(0.5), "bool")
+        x = guard(x, training & drops, "training mode is not supported; export the model for inference")
     return [x, full(x.shape, 1, "bool" if node.version >= 10 else x.dtype)]

@@ -11,14 +11,14 @@ from tvm_acl_fusion.frontend.limits import require
 from tvm_acl_fusion.frontend.node import OnnxNode
 from tvm_acl_fusion.frontend.primitives import (
     broadcast,
-    broadcasts_to,
     matmul,
     reduce,
     reshape,
+    stretched_to,
     take,
     transpose,
 )
-from tvm_acl_fusion.frontend.tensor import Tensor
+from tvm_acl_fusion.frontend.tensor import Tensor, broadcast_size
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
@@ -38,7 +38,7 @@ def gemm(node: OnnxNode) -> Tensor:
     y = _scaled(matrix_product(a, b), node["alpha"])
     if addend is None or node["beta"] == 0:
         return y
-    require(broadcasts_to(addend, y.shape), f"an addend of shape {addend.shape} does not broadcast to {y.shape}")
+    y, addend = stretched_to(y, addend, f"an addend of shape {addend.shape} does not broadcast to {y.shape}")
     return quantized.add(y, _scaled(addend, node["beta"]))
 
 
@@ -74,7 +74,8 @@ def einsum(node: OnnxNode) -> Tensor:
     require(all(x.rank == len(labels) for x, labels in operands), "the equation does not fit the inputs' ranks")
     sizes: dict[str, int] = {}
     for x, labels in operands:
-        sizes |= {label: size for label, size in zip(labels, x.shape, strict=True) if sizes.get(label, 1) == 1}
+        sizes |= {label: size for label, size in zip(labels, x.shape, strict=True) if label not in sizes}
+        sizes |= {label: broadcast_size([sizes[label], size]) for label, size in zip(labels, x.shape, strict=True)}
     if not arrow:
         target = "..." + "".join(sorted(k for k, count in Counter(sources).items() if count == 1 and k.isalpha()))
     result = _labels(target, sum(label.startswith(".") for label in sizes))

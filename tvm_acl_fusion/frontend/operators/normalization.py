@@ -11,10 +11,29 @@ from tvm_acl_fusion.frontend.node import Converter, OnnxNode
 from tvm_acl_fusion.frontend.operators.elementwise import absolute, log1p, power, reciprocal
 from tvm_acl_fusion.frontend.operators.reduction import position_of
 from tvm_acl_fusion.frontend.operators.shapes import as_matrix
-from tvm_acl_fusion.frontend.primitives import along, broadcast, broadcasts_to, pad, positions, reduce, reshape, select
-from tvm_acl_fusion.frontend.tensor import Tensor, apply, cast, constant, derive, full, where
+from tvm_acl_fusion.frontend.primitives import (
+    Run,
+    along,
+    broadcast,
+    pad,
+    positions,
+    reduce,
+    replaced,
+    reshape,
+    select,
+    stretched_to,
+)
+from tvm_acl_fusion.frontend.tensor import Tensor, apply, cast, constant, derive, full, where, with_sizes
+from tvm_acl_fusion.schedules.ops.dims import is_symbolic
 
 _LONGEST_LRN = 1024  # channels in the window; networks use about five
+
+
+def _with_channels(x: Tensor, parameter: Tensor) -> Tensor:
+    """A free number of channels must be that of the parameters."""
+    if x.rank > 1 and is_symbolic(x.shape[1]) and parameter.rank == 1:
+        return with_sizes(x, replaced(x.shape, 1, parameter.size), f"its input must have {parameter.size} channels")
+    return x
 
 
 def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
@@ -25,6 +44,7 @@ def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
 def batch_norm(node: OnnxNode) -> Tensor:
     x, *parameters = node.tensors
     require(not any(node.wanted[1:]), "training mode is not supported; export the model for inference")
+    x = _with_channels(x, parameters[0])
     image = reshape(x, (x.size, 1)) if x.rank == 1 else x
     gain, bias, mean, variance = (_per_channel(parameter, image) for parameter in parameters)
     scale = gain / apply("sqrt", variance + node["epsilon"])
@@ -41,6 +61,7 @@ def _standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor
 
 def instance_norm(x: Tensor, gain: Tensor, bias: Tensor, epsilon: float) -> Tensor:
     require(x.rank >= 3, f"its input of shape {x.shape} has no spatial axis")
+    x = _with_channels(x, gain)
     return _standardize(x, range(2, x.rank), epsilon)[0] * _per_channel(gain, x) + _per_channel(bias, x)
 
 
@@ -57,7 +78,8 @@ def group_norm(node: OnnxNode) -> Tensor:
 def layer_norm(node: OnnxNode) -> list[Tensor]:
     x, gain, epsilon = node.input(0), node.input(1), node["epsilon"]
     bias = node.optional(2) or full((), 0, x.dtype)
-    require(broadcasts_to(gain, x.shape) and broadcasts_to(bias, x.shape), f"its parameters do not fit {x.shape}")
+    x, gain = stretched_to(x, gain, reason := f"its parameters do not fit {x.shape}")
+    x, bias = stretched_to(x, bias, reason)
     axis = x.axis(node["axis"])
     standard, mean, inverse = _standardize(x, range(axis, x.rank), epsilon)
     if x.is_fusable and axis == x.rank - 1 and gain.rank <= 1 and bias.rank <= 1:
@@ -70,7 +92,7 @@ def layer_norm(node: OnnxNode) -> list[Tensor]:
 
 def rms_norm(node: OnnxNode) -> Tensor:
     x, gain = node.tensors
-    require(broadcasts_to(gain, x.shape), f"its scale does not fit {x.shape}")
+    x, gain = stretched_to(x, gain, f"its scale does not fit {x.shape}")
     square = reduce("mean", x * x, range(x.axis(node["axis"]), x.rank))
     return cast(x / apply("sqrt", square + node["epsilon"]), gain.dtype) * gain
 
@@ -86,7 +108,7 @@ def local_response_norm(x: Tensor, alpha: float, beta: float, bias: float, size:
     require(size <= _LONGEST_LRN, f"its size may be at most {_LONGEST_LRN}")
     # A sum of slices, because that is one kernel in any layout.
     squares = pad(x * x, [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.rank - 2)])
-    total = functools.reduce(Tensor.__add__, (select(squares, {1: range(i, i + x.shape[1])}) for i in range(size)))
+    total = functools.reduce(Tensor.__add__, (select(squares, {1: Run(i, x.shape[1])}) for i in range(size)))
     return x / power(total * (alpha / size) + bias, constant(beta, x.dtype))
 
 

@@ -3,27 +3,44 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from tvm import relax, te, tirx
 
+from tvm_acl_fusion.frontend import sizes
 from tvm_acl_fusion.frontend.limits import MAX_ELEMENTS, require
 from tvm_acl_fusion.frontend.node import Converter, OnnxNode
 from tvm_acl_fusion.frontend.operators.elementwise import absolute, power
-from tvm_acl_fusion.frontend.operators.window import Slide, relax_window, slides
-from tvm_acl_fusion.frontend.primitives import identity_of, reduce, reducer
-from tvm_acl_fusion.frontend.tensor import Tensor, compute, constant, derive
+from tvm_acl_fusion.frontend.operators.window import Slide, relax_window, slides, with_fixed_padding
+from tvm_acl_fusion.frontend.primitives import identity_of, pad, reduce, reducer
+from tvm_acl_fusion.frontend.tensor import Tensor, compute, constant, derive, full
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic
+from tvm_acl_fusion.schedules.ops.operators import padding_for_ceil_mode
 
 
 def _window(node: OnnxNode, needs_input: bool) -> list[Slide]:
     window = slides(node, node.input().shape, node["kernel_shape"])
-    if needs_input:
-        require(all(slide.taps_within(0, slide.size).all() for slide in window), "a window holds only padding")
+    reason = "a window holds only padding"
+    for slide in window if needs_input else ():
+        if not is_symbolic(slide.size):
+            require(slide.taps_within(0, slide.size).all(), reason)
+        elif not node["auto_pad"].startswith("SAME"):
+            require(max(slide.begin, slide.end) < slide.extent, reason)
+        if is_symbolic(slide.size) and (slide.begin, slide.end) != (0, 0):
+            sizes.require_at_least(slide.size, slide.dilation, reason, is_assumption=slide.dilation > 1)
     return window
 
 
-def _output_shape(x: Tensor, window: Sequence[Slide]) -> list[int]:
+def _rounding_down(window: Sequence[Slide]) -> list[Slide]:
+    """Relax's size for `ceil_mode` is no polynomial. More padding gives the same windows, if padding does not count."""
+    if not (window[0].ceil_mode and is_symbolic(*(slide.size for slide in window))):
+        return list(window)
+    return [replace(s, end=padding_for_ceil_mode(s.extent, s.stride, s.end), ceil_mode=False) for s in window]
+
+
+def _output_shape(x: Tensor, window: Sequence[Slide]) -> list[Size]:
     return [*x.shape[:2], *(slide.output for slide in window)]
 
 
@@ -75,20 +92,36 @@ def _max_indices(x: Tensor, maxima: Tensor, window: Sequence[Slide], column_majo
 
 def max_pool(node: OnnxNode) -> list[Tensor]:
     x, window = node.input(), _window(node, needs_input=True)
-    y = _relax_pool("max", x, window) if x.is_fusable and x.rank < 5 else pool("max", x, window)
+    if x.is_fusable and x.rank < 5:
+        y = _relax_pool("max", *with_fixed_padding(x, _rounding_down(window), constant(-math.inf, x.dtype)))
+    else:
+        y = pool("max", x, window)
     return [y, _max_indices(x, y, window, node.get("storage_order"))]
 
 
 def average_pool(node: OnnxNode) -> Tensor:
     x, with_padding = node.input(), bool(node["count_include_pad"])
     window = _window(node, needs_input=not with_padding)
-    overhangs = any(s.dilation > 1 and s.taps_within(-s.begin, s.size + s.end)[-1] < s.kernel for s in window)
+    overhangs = any(
+        s.dilation > 1 and s.ceil_mode and s.taps_within(-s.begin, s.size + s.end)[-1] < s.kernel for s in window
+    )
     require(
         not (with_padding and overhangs),
         "a dilated window ends past the padding with count_include_pad=1, and runtimes disagree on its divisor",
     )
-    if x.is_fusable and x.rank < 5:
+    if with_padding and (_rounding_down(window) != window or any(is_symbolic(s.begin, s.end) for s in window)):
+        x = pad(x, [(0, 0), (0, 0), *((s.begin, s.end) for s in window)])
+        pairs = zip(window, _rounding_down(window), x.shape[2:], strict=True)
+        window, with_padding = [replace(new, size=n, begin=0, end=new.end - old.end) for old, new, n in pairs], False
+        require(all(slide.end >= 0 for slide in window), "a window holds only padding")
+    window = _rounding_down(window)
+    if x.is_fusable and x.rank < 5 and not any(is_symbolic(s.begin, s.end) for s in window):
         return _relax_pool("avg", x, window, count_include_pad=with_padding)
+    if is_symbolic(*x.shape[2:]):
+        ones = full((1, 1, *x.shape[2:]), 1, x.dtype)
+        return pool("sum", x, window) / (
+            math.prod(s.kernel for s in window) if with_padding else pool("sum", ones, window)
+        )
     counts = [s.taps_within(-s.begin, s.size + s.end) if with_padding else s.taps_within(0, s.size) for s in window]
     return pool("sum", x, window) / functools.reduce(np.multiply.outer, counts)
 

@@ -1,13 +1,16 @@
-"""RNN, GRU and LSTM, unrolled over time."""
+"""RNN, GRU and LSTM. A fixed number of steps is unrolled."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tvm_acl_fusion.frontend.limits import require
 from tvm_acl_fusion.frontend.node import Converter, OnnxNode
+from tvm_acl_fusion.frontend.operators.control import iterate
 from tvm_acl_fusion.frontend.operators.elementwise import clamp, relu
 from tvm_acl_fusion.frontend.primitives import along, item, matmul, move_axis, split, stack, transpose
-from tvm_acl_fusion.frontend.tensor import Tensor, apply, full, guard, where
+from tvm_acl_fusion.frontend.tensor import Tensor, apply, full, guard, where, with_sizes
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic
 
 MAX_STEPS = 4096
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -60,19 +63,38 @@ def _lstm_step(layer: _Layer, gates: Sequence[Tensor], state: Sequence[Tensor]) 
     return [layer.activate(0, layer.peep(1, output_gate, cell)) * layer.activate(2, cell, clip=False), cell]
 
 
-def _parameter(node: OnnxNode, index: int, shape: tuple[int, ...]) -> Tensor:
+def _parameter(node: OnnxNode, index: int, shape: tuple[Size, ...]) -> Tensor:
     x = node.optional(index) or full(shape, 0, node.input().dtype)
-    require(x.shape == shape, f"input {node.schema.inputs[index].name!r} must have the shape {shape}, not {x.shape}")
-    return x
+    return with_sizes(x, shape, f"input {node.schema.inputs[index].name!r} must have the shape {shape}, not {x.shape}")
 
 
-def _unrolled(step: Callable[..., list[Tensor]], gates: int, states: int, defaults: list[str]) -> Converter:
+def _advance(
+    step: Callable[..., list[Tensor]],
+    layer: _Layer,
+    projected: Tensor,
+    lengths: Tensor | None,
+    is_backwards: bool,
+    iteration: Size,
+    state: Sequence[Tensor],
+) -> list[Tensor]:
+    """The next state, and the output. A sequence that has ended keeps its state, and puts out zeros."""
+    time = projected.shape[0] - 1 - iteration if is_backwards else iteration
+    updated = step(layer, split(item(projected, time), [state[0].shape[1]] * len(layer.weights), 1), state)
+    if not lengths:
+        return [*updated, updated[0]]
+    return [where(lengths > time, new, old) for new, old in zip([*updated, updated[0]], [*state, 0], strict=True)]
+
+
+def _recurrent(step: Callable[..., list[Tensor]], gates: int, states: int, defaults: list[str]) -> Converter:
     def convert(node: OnnxNode) -> list[Tensor]:
         require(node.input(0).rank == node.input(2).rank == 3, "its input and weights must have three axes")
         batch_axis = 0 if node.get("layout") else 1  # of the input and of the states
         x = move_axis(node.input(), batch_axis, 1)
         (length, batch, features), size = x.shape, node.get("hidden_size", node.input(2).shape[2])
-        require(0 < length <= MAX_STEPS, f"a sequence of {length} steps is outside the limit of 1 to {MAX_STEPS}")
+        require(
+            is_symbolic(length) or 0 < length <= MAX_STEPS,
+            f"a sequence of {length} steps is outside the limit of 1 to {MAX_STEPS}",
+        )
         backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[node["direction"]]
         count = len(backwards)
         names = [name.lower() for name in node.get("activations", defaults * count)]
@@ -100,13 +122,9 @@ def _unrolled(step: Callable[..., list[Tensor]], gates: int, states: int, defaul
             )
             projected = matmul(x, transpose(item(input_weights, side), (1, 0))) + input_bias
             state = [item(value, side, 1 - batch_axis) for value in initial]
-            outputs = {}
-            for time in range(length)[:: -1 if is_backwards else 1]:
-                updated = step(layer, split(item(projected, time), [size] * gates, 1), state)
-                outputs[time] = where(lengths > time, updated[0], 0) if lengths else updated[0]
-                pairs = zip(updated, state, strict=True)
-                state = [where(lengths > time, new, old) for new, old in pairs] if lengths else updated
-            sequences.append(stack([outputs[time] for time in range(length)], 0))
+            advance = partial(_advance, step, layer, projected, lengths, is_backwards)
+            *state, outputs = iterate(length, state, advance, [is_backwards].__getitem__)
+            sequences.append(outputs)
             finals.append(state)
         y = move_axis(stack(sequences, 1), 2, 2 * batch_axis)
         return [y, *(stack(values, 1 - batch_axis) for values in zip(*finals, strict=True))]
@@ -114,6 +132,6 @@ def _unrolled(step: Callable[..., list[Tensor]], gates: int, states: int, defaul
     return convert
 
 
-rnn = _unrolled(_rnn_step, gates=1, states=1, defaults=["tanh"])
-gru = _unrolled(_gru_step, gates=3, states=1, defaults=["sigmoid", "tanh"])
-lstm = _unrolled(_lstm_step, gates=4, states=2, defaults=["sigmoid", "tanh", "tanh"])
+rnn = _recurrent(_rnn_step, gates=1, states=1, defaults=["tanh"])
+gru = _recurrent(_gru_step, gates=3, states=1, defaults=["sigmoid", "tanh"])
+lstm = _recurrent(_lstm_step, gates=4, states=2, defaults=["sigmoid", "tanh", "tanh"])

@@ -1,17 +1,18 @@
 """Reductions, running totals and the search for extremes."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
-import numpy as np
-from tvm import te, tirx
-
-from tvm_acl_fusion.frontend import dtypes
-from tvm_acl_fusion.frontend.limits import limit_comparisons, require
+from tvm_acl_fusion.frontend import dtypes, sizes
+from tvm_acl_fusion.frontend.dynamic import on_host
 from tvm_acl_fusion.frontend.node import Converter, OnnxNode
+from tvm_acl_fusion.frontend.operators.axes import flags_of, without
 from tvm_acl_fusion.frontend.operators.elementwise import absolute, is_inf
 from tvm_acl_fusion.frontend.primitives import identity_of, pad, positions, reduce, replaced, reshape
-from tvm_acl_fusion.frontend.tensor import Tensor, apply, cast, compute, constant, where
+from tvm_acl_fusion.frontend.tensor import Tensor, apply, cast, constant, where
+from tvm_acl_fusion.schedules.host.scans import running_total
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic
 
 Reduction = Callable[[Tensor, Sequence[int], bool], Tensor]
 
@@ -21,8 +22,15 @@ def reduction(how: str | Reduction) -> Converter:
 
     def convert(node: OnnxNode) -> Tensor:
         x, keepdims = node.input(), bool(node["keepdims"])
-        axes = x.axes(node.values(1, "axes") or ([] if node.get("noop_with_empty_axes") else range(x.rank)))
-        return reduce(how, x, axes, keepdims) if isinstance(how, str) else how(x, axes, keepdims)
+        axes = node.sizes(1, "axes") or ([] if node.get("noop_with_empty_axes") else range(x.rank))
+        function = partial(reduce, how) if isinstance(how, str) else how
+        if not is_symbolic(*axes):
+            return function(x, x.axes(axes), keepdims)
+        # Each axis becomes a kept one and a reduced one, of which one has the size 1.
+        pairs = list(zip(flags_of(axes, x.rank), x.shape, strict=True))
+        kept, reduced = ([sizes.choose(flag, *(1, size)[::order]) for flag, size in pairs] for order in (1, -1))
+        parts = reshape(x, [size for pair in zip(kept, reduced, strict=True) for size in pair])
+        return reshape(function(parts, range(1, parts.rank, 2), True), kept if keepdims else without(x.shape, axes))
 
     return convert
 
@@ -57,7 +65,7 @@ def log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
 
 def position_of(kind: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
     """Where on `axis` the `max` or `min` first or last is. NaN counts as the extreme, as in NumPy."""
-    require(x.shape[axis], "its axis is empty")
+    sizes.require_at_least(x.shape[axis], 1, "its axis is empty")
     found = apply("equal", x, reduce(kind, x, [axis]))
     if x.dtype in dtypes.FLOATS:
         found = found | apply("isnan", x)
@@ -75,12 +83,25 @@ def arg(kind: str) -> Converter:
     return convert
 
 
+def _running_on_host(node: OnnxNode, kind: str, x: Tensor, is_the_axis: Sequence[Size]) -> Tensor:
+    outer = [sum(is_the_axis[axis + 1 :]) for axis in range(x.rank)]
+    inner = [sum(is_the_axis[:axis]) for axis in range(x.rank)]
+    shape = tuple(
+        math.prod(sizes.choose(flag, size, 1) for flag, size in zip(flags, x.shape, strict=True))
+        for flags in (outer, is_the_axis, inner)
+    )
+    kernel = running_total(dtypes.held_as(x.dtype), kind, bool(node["exclusive"]), bool(node["reverse"]))
+    return reshape(*on_host(kernel, [reshape(x, shape)], (shape, x.dtype)), x.shape)
+
+
 def running(kind: str) -> Converter:
-    """CumSum or CumProd, in as many parallel steps as the axis's length has bits."""
+    """CumSum or CumProd, in as many parallel steps as the axis's length has bits, if that is known at import."""
 
     def convert(node: OnnxNode) -> Tensor:
-        x = node.input()
-        axis = x.axis(node.constant(1).item())
+        x, (axis,) = node.input(), node.sizes(1) or ()
+        if is_symbolic(axis) or is_symbolic(x.shape[x.axis(axis)]):
+            return _running_on_host(node, "add" if kind == "sum" else "mul", x, flags_of([axis], x.rank))
+        axis = x.axis(axis)
         neutral = constant(identity_of(kind, x.dtype), x.dtype)
 
         def shifted(y: Tensor, distance: int) -> Tensor:
@@ -93,57 +114,3 @@ def running(kind: str) -> Converter:
         return total
 
     return convert
-
-
-def _ranks(x: Tensor, axis: int, largest: bool) -> Tensor:
-    """Each element's place in a stable sort along `axis`, in which NaN is the largest value."""
-
-    def is_less(a: Any, b: Any) -> Any:
-        if x.dtype not in dtypes.FLOATS:
-            return a < b
-        return tirx.any(a < b, tirx.all(tirx.isnan(b), tirx.Not(tirx.isnan(a))))
-
-    def element(index: Sequence[Any], data: te.Tensor) -> Any:
-        k = te.reduce_axis((0, x.shape[axis]), "k")
-        own, other = data[index], data[replaced(index, axis, k)]
-        low, high = (own, other) if largest else (other, own)
-        is_ahead = tirx.any(is_less(low, high), tirx.all(tirx.Not(is_less(high, low)), k < index[axis]))
-        return te.sum(is_ahead.astype("int32"), axis=k)
-
-    def fold(array: np.ndarray) -> np.ndarray:
-        if largest:  # Sorting the mirror image upwards keeps equal elements in their order.
-            return array.shape[axis] - 1 - np.flip(np.flip(array, axis).argsort(axis, "stable").argsort(axis), axis)
-        return array.argsort(axis, "stable").argsort(axis)
-
-    if x.array is None:
-        limit_comparisons(x.size * x.shape[axis])
-    return compute("rank", element, [x], x.shape, "int32", fold)
-
-
-def top_k(node: OnnxNode) -> list[Tensor]:
-    """By counting, which takes time quadratic in the axis but needs no sort on any device."""
-    x = node.input()
-    axis, (count,) = x.axis(node["axis"]), node.values(1) or [node.get("k")]
-    require(count is not None and 0 <= count <= x.shape[axis], f"k={count} does not fit {x.shape[axis]} elements")
-
-    def position(index: Sequence[Any], ranks: te.Tensor) -> Any:
-        k = te.reduce_axis((0, x.shape[axis]), "k")
-        is_it = tirx.EQ(ranks[replaced(index, axis, k)].astype("int64"), index[axis].astype("int64"))
-        return te.sum(is_it.astype("int64") * k, axis=k)
-
-    indices = compute(
-        "top_k",
-        position,
-        [_ranks(x, axis, bool(node.get("largest", 1)))],
-        replaced(x.shape, axis, count),
-        "int64",
-        lambda ranks: ranks.argsort(axis).take(range(count), axis),
-    )
-    values = compute(
-        "top_k_values",
-        lambda index, data, chosen: data[replaced(index, axis, chosen[index])],
-        [x, indices],
-        indices.shape,
-        fold=lambda array, chosen: np.take_along_axis(array, chosen, axis),
-    )
-    return [values, indices]

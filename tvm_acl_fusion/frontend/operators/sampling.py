@@ -1,29 +1,44 @@
-"""GridSample: reads an image at coordinates that come at run time."""
+"""GridSample and RoiAlign, which read an image at coordinates that come at run time."""
 
 import functools
 import itertools
+from collections.abc import Sequence
+from typing import Any
 
-from tvm_acl_fusion.frontend.limits import require
+from tvm import te, tirx
+
+from tvm_acl_fusion.frontend import sizes
+from tvm_acl_fusion.frontend.dynamic import read_sizes
+from tvm_acl_fusion.frontend.limits import MAX_ELEMENTS, require
 from tvm_acl_fusion.frontend.node import OnnxNode
-from tvm_acl_fusion.frontend.operators.elementwise import absolute, clamp
+from tvm_acl_fusion.frontend.operators.elementwise import absolute, clamp, maximum
 from tvm_acl_fusion.frontend.operators.indexing import offsets
-from tvm_acl_fusion.frontend.primitives import item, positions, reshape, take
-from tvm_acl_fusion.frontend.tensor import Tensor, apply, cast, where
+from tvm_acl_fusion.frontend.primitives import (
+    along,
+    identity_of,
+    item,
+    positions,
+    reduce,
+    reducer,
+    reshape,
+    take,
+    transpose,
+)
+from tvm_acl_fusion.frontend.tensor import Tensor, apply, cast, compute, full, guard, scalar, where, with_sizes
+from tvm_acl_fusion.schedules.ops.dims import Size
 
 
-def _reflected(position: Tensor, low: float, high: float) -> Tensor:
-    span = high - low
-    if not span:
-        return clamp(position, low, high)
-    return -absolute(apply("mod", absolute(position - low), 2 * span) - span) + high
+def _reflected(position: Tensor, margin: float, size: Size) -> Tensor:
+    span = scalar(sizes.maximum(size - 1 + int(2 * margin), 1), position.dtype)
+    return span - margin - absolute(apply("mod", absolute(position + margin), span * 2) - span)
 
 
-def _taps(node: OnnxNode, normalized: Tensor, size: int) -> list[tuple[Tensor, Tensor | None, Tensor]]:
+def _taps(node: OnnxNode, normalized: Tensor, size: Size) -> list[tuple[Tensor, Tensor | None, Tensor]]:
     """Along one axis, each pixel that a sample reads: its index, its weight and whether it counts."""
     margin = 0 if node["align_corners"] else 0.5
-    position = (normalized + 1) * ((size - 1) / 2 + margin) - margin
+    position = (normalized + 1) * (scalar(size - 1, normalized.dtype) / 2 + margin) - margin
     if node["padding_mode"] == "reflection":
-        position = _reflected(position, -margin, size - 1 + margin)
+        position = _reflected(position, margin, size)
     if node["padding_mode"] != "zeros":
         position = clamp(position, 0, size - 1)
     pixels: list[tuple[Tensor, Tensor | None]] = [(apply("round", position), None)]
@@ -35,8 +50,9 @@ def _taps(node: OnnxNode, normalized: Tensor, size: int) -> list[tuple[Tensor, T
 
 def grid_sample(node: OnnxNode) -> Tensor:
     x, grid = node.tensors
-    fits = 3 <= x.rank <= 5 and grid.rank == x.rank and (grid.shape[0], grid.shape[-1]) == (x.shape[0], x.rank - 2)
-    require(fits, f"a grid of shape {grid.shape} does not fit an input of shape {x.shape}")
+    reason = f"a grid of shape {grid.shape} does not fit an input of shape {x.shape}"
+    require(3 <= x.rank <= 5 and grid.rank == x.rank, reason)
+    grid = with_sizes(grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2), reason)
     grid = reshape(grid, (grid.shape[0], 1, *grid.shape[1:]))
     # The grid lists the innermost axis first.
     axes = [_taps(node, item(grid, x.rank - 1 - axis, x.rank), x.shape[axis]) for axis in range(2, x.rank)]
@@ -48,3 +64,59 @@ def grid_sample(node: OnnxNode) -> Tensor:
         term = functools.reduce(Tensor.__mul__, [cast(weight, x.dtype) for weight in weights if weight], pixel)
         terms.append(where(functools.reduce(Tensor.__and__, insides), term, 0))
     return functools.reduce(Tensor.__add__, terms)
+
+
+def _bins(node: OnnxNode, low: Tensor, high: Tensor, bins: int, size: Size) -> list[Tensor]:
+    """Along one axis, by (roi, bin, tap): each tap's pixel and weight. Then each roi's number of samples in a bin."""
+    is_half_pixel = node.get("coordinate_transformation_mode") == "half_pixel"
+    start, end = (along(edge * node["spatial_scale"] - 0.5 * is_half_pixel, 0, 4) for edge in (low, high))
+    step = (end - start if is_half_pixel else maximum(end - start, 1)) / bins
+    if (most := node["sampling_ratio"]) > 0:
+        samples = full(step.shape, most, step.dtype)
+    else:
+        samples = clamp(where(step > 0, apply("ceil", step), 0), 0, MAX_ELEMENTS)
+        (most,) = read_sizes(cast(maximum(reduce("max", samples, range(4)), 1), "int64"))
+    grid = (low.size, bins, most, 2)
+    nth, sample, side = (positions(grid, axis, step.dtype) for axis in (1, 2, 3))
+    at = start + nth * step + (sample + 0.5) * step / maximum(samples, 1)
+    inside = clamp(at, 0, size - 1)
+    below = apply("floor", inside)
+    weight = where((at < -1) | (at > size), 0, where(side > 0, inside - below, below + 1 - inside))
+    taps = [reshape(x, (low.size, bins, 2 * most)) for x in (cast(below + side, "int32"), weight)]
+    return [*taps, reshape(cast(samples, "int32"), [low.size])]
+
+
+def roi_align(node: OnnxNode) -> Tensor:
+    """Bilinear sampling is separable, so a bin is a sum over the taps of its rows times the taps of its columns."""
+    x, rois, images = node.tensors
+    reason = f"rois of shape {rois.shape} do not fit batch indices of shape {images.shape}"
+    require(x.rank == 4 and rois.rank == 2, "it needs a 4-D input and a matrix of rois")
+    require(min(node["output_height"], node["output_width"], node["sampling_ratio"] + 1) > 0, "its sizes are negative")
+    (batch, channels, height, width), count = x.shape, rois.shape[0]
+    rois, images = with_sizes(rois, (count, 4), reason), with_sizes(images, (count,), reason)
+    if not count:
+        return full((0, channels, node["output_height"], node["output_width"]), 0, x.dtype)
+    for size in (batch, height, width):
+        sizes.require_at_least(size, 1, "its input is empty")
+    images = guard(images, (images < 0) | (images > batch - 1), "a batch index is out of range")
+    rows = _bins(node, item(rois, 1, 1), item(rois, 3, 1), node["output_height"], height)
+    columns = _bins(node, item(rois, 0, 1), item(rois, 2, 1), node["output_width"], width)
+    kind = "sum" if node["mode"] == "avg" else "max"
+
+    def element(index: Sequence[Any], data: te.Tensor, image: te.Tensor, *tables: te.Tensor) -> Any:
+        roi, *bins, channel = index
+        loops = [te.reduce_axis((0, table.shape[2]), "tap") for table in tables[::3]]
+        pixel, weight, is_used = [image[roi]], 1.0, []
+        for nth, tap, (pixels, weights, samples) in zip(bins, loops, (tables[:3], tables[3:]), strict=True):
+            pixel.append(pixels[roi, nth, tap])
+            weight *= weights[roi, nth, tap]
+            is_used.append(tap // 2 < samples[roi])
+        pixel = [tirx.max(tirx.min(at, size - 1), 0) for at, size in zip(pixel, (batch, height, width), strict=True)]
+        nothing = tirx.const(identity_of(kind, x.dtype), data.dtype)
+        value = tirx.if_then_else(tirx.all(*is_used), data[(*pixel, channel)] * weight, nothing)
+        return reducer(kind, x.dtype)(value, axis=loops)
+
+    shape = (count, node["output_height"], node["output_width"], channels)
+    total = compute("roi_align", element, [transpose(x, (0, 2, 3, 1)), images, *rows, *columns], shape)
+    samples = along(cast(rows[2], x.dtype) * cast(columns[2], x.dtype), 0, 4)
+    return transpose(total / maximum(samples, 1) if kind == "sum" else where(samples > 0, total, 0), (0, 3, 1, 2))

@@ -1,12 +1,17 @@
 """The geometry of a sliding window, shared by convolutions and pools."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tvm_acl_fusion.frontend.limits import MAX_ELEMENTS, checked_shape, require
+from tvm_acl_fusion.frontend import sizes
+from tvm_acl_fusion.frontend.limits import MAX_ELEMENTS, require
 from tvm_acl_fusion.frontend.node import OnnxNode
+from tvm_acl_fusion.frontend.primitives import pad
+from tvm_acl_fusion.frontend.sizes import checked_shape
+from tvm_acl_fusion.frontend.tensor import Tensor
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic
 from tvm_acl_fusion.schedules.ops.operators import window_positions
 
 
@@ -14,12 +19,12 @@ from tvm_acl_fusion.schedules.ops.operators import window_positions
 class Slide:
     """How a window moves along one axis of `size` elements, with `begin` and `end` elements of padding."""
 
-    size: int
+    size: Size
     kernel: int
     stride: int
     dilation: int
-    begin: int
-    end: int
+    begin: Size
+    end: Size
     ceil_mode: bool = False
 
     @property
@@ -27,7 +32,7 @@ class Slide:
         return (self.kernel - 1) * self.dilation + 1
 
     @property
-    def output(self) -> int:
+    def output(self) -> Size:
         return window_positions(self.size, self.extent, self.stride, self.begin, self.end, self.ceil_mode)
 
     def taps_within(self, low: int, high: int) -> np.ndarray:
@@ -45,24 +50,24 @@ def per_axis(node: OnnxNode, name: str, count: int, least: int) -> list[int]:
     return values
 
 
-def share_padding(total: int, auto_pad: str) -> tuple[int, int]:
+def share_padding(total: Size, auto_pad: str) -> tuple[Size, Size]:
     """The odd element goes to the end for SAME_UPPER, and otherwise to the beginning."""
-    half = max(total, 0) // 2
-    return (half, max(total, 0) - half) if auto_pad == "SAME_UPPER" else (max(total, 0) - half, half)
+    total = sizes.maximum(total, 0)
+    return (total // 2, total - total // 2)[:: 1 if auto_pad == "SAME_UPPER" else -1]
 
 
-def declared_slides(node: OnnxNode, sizes: Sequence[int], kernel: Sequence[int]) -> list[Slide]:
+def declared_slides(node: OnnxNode, image: Sequence[Size], kernel: Sequence[int]) -> list[Slide]:
     """The window that the attributes spell out, before `auto_pad`."""
-    count = len(sizes)
+    count = len(image)
     require(count and len(kernel) == count, f"a kernel of shape {tuple(kernel)} does not fit {count} spatial axes")
     require(min(kernel) > 0, f"the kernel of shape {tuple(kernel)} is empty")
     strides, dilations = per_axis(node, "strides", count, 1), per_axis(node, "dilations", count, 1)
     pads = per_axis(node, "pads", 2 * count, 0)
     require(node.get("auto_pad", "NOTSET") == "NOTSET" or not any(pads), "it has both pads and auto_pad")
-    return [Slide(sizes[i], kernel[i], strides[i], dilations[i], pads[i], pads[count + i]) for i in range(count)]
+    return [Slide(image[i], kernel[i], strides[i], dilations[i], pads[i], pads[count + i]) for i in range(count)]
 
 
-def slides(node: OnnxNode, shape: Sequence[int], kernel: Sequence[int]) -> list[Slide]:
+def slides(node: OnnxNode, shape: Sequence[Size], kernel: Sequence[int]) -> list[Slide]:
     """The window of a convolution or pool over an input of `shape`, with explicit padding."""
     result = []
     for slide in declared_slides(node, shape[2:], kernel):
@@ -72,9 +77,18 @@ def slides(node: OnnxNode, shape: Sequence[int], kernel: Sequence[int]) -> list[
         # With auto_pad, the specification's output size is the same in both modes.
         ceil_mode = bool(node.get("ceil_mode")) and node["auto_pad"] == "NOTSET"
         result.append(Slide(slide.size, slide.kernel, slide.stride, slide.dilation, *pads, ceil_mode))
-    require(all(slide.output > 0 for slide in result), f"the window is larger than the padded input {tuple(shape)}")
+    for slide in result:
+        sizes.require_at_least(slide.output, 1, f"the window is larger than the padded input {tuple(shape)}")
     checked_shape([*shape[:2], *(slide.begin + slide.size + slide.end for slide in result)])
     return result
+
+
+def with_fixed_padding(x: Tensor, window: Sequence[Slide], value: Tensor | None = None) -> tuple[Tensor, list[Slide]]:
+    """With a stride, SAME padding varies with a free size. Kernels take only fixed padding, so the input is padded."""
+    if not any(is_symbolic(slide.begin, slide.end) for slide in window):
+        return x, list(window)
+    x = pad(x, [(0, 0), (0, 0), *((slide.begin, slide.end) for slide in window)], value)
+    return x, [replace(slide, size=size, begin=0, end=0) for slide, size in zip(window, x.shape[2:], strict=True)]
 
 
 def relax_window(window: Sequence[Slide]) -> dict[str, list[int]]:
