@@ -1,7 +1,7 @@
 """Runs ONNX's node cases through `acl.backend`, and writes the results into docs/operators.md.
 
-Each case runs twice: as ONNX ships it, and with its parameters (every input but the first) made constant,
-as they are in an exported model. The exit status is 1 if any result is wrong or any case crashes.
+Each case runs as ONNX ships it; with its parameters (every input but the first) made constant, as they are in an
+exported model; and so again with the first input's dimensions free. The exit status is 1 if any result is wrong or any case crashes.
 """
 
 import argparse
@@ -29,7 +29,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 MARKER = "<!-- scripts/conformance.py writes the rest of this page. -->"
 OUTCOMES = ("right", "as reference", "refused", "wrong", "crashed")
 FAULTS = ("wrong", "crashed")
-FORMS = {False: "As shipped", True: "Parameters constant"}
+FORMS = ("As shipped", "Parameters constant", "Dimensions free")
 
 
 def node_cases() -> list[TestCase]:
@@ -59,17 +59,19 @@ def _difference(results: Iterable[np.ndarray], expected: Iterable[Any], case: Te
     return ""
 
 
-def run_case(case: TestCase, target: str, constant: bool) -> tuple[str, str]:
+def run_case(case: TestCase, target: str, form: str) -> tuple[str, str]:
     """One of `OUTCOMES`, and the reason."""
     ((inputs, expected),) = case.data_sets or ()
     model = onnx.ModelProto()
     model.CopyFrom(model_of(case))
     feeds = {}
     for index, (declared, value) in enumerate(zip(model.graph.input, map(_array, inputs), strict=True)):
-        if constant and index and declared.type.HasField("tensor_type"):
+        if form != FORMS[0] and index and declared.type.HasField("tensor_type"):
             model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), declared.name))
         else:
             feeds[declared.name] = value
+            for size in declared.type.tensor_type.shape.dim if form == FORMS[2] else ():
+                size.Clear()
     try:
         results = Backend.prepare(model, target=target).run(feeds)
     except acl.Error as error:
@@ -93,28 +95,29 @@ def _table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
     return "".join(f"| {' | '.join(map(str, row))} |\n" for row in [header, ["---"] * len(header), *rows])
 
 
-def _report(cases: list[TestCase], outcomes: dict[tuple[str, bool], str], target: str) -> str:
+def _report(cases: list[TestCase], outcomes: dict[tuple[str, str], str], target: str) -> str:
     names = defaultdict(list)
     for case in cases:
         if "_expanded" not in case.name:
             names[model_of(case).graph.node[-1].op_type].append(case.name)
 
-    def right(operator: str, constant: bool) -> int:
-        return sum(outcomes[name, constant] == "right" for name in names[operator])
+    def right(operator: str, form: str) -> int:
+        return sum(outcomes[name, form] == "right" for name in names[operator])
 
     def attributes(operator: str) -> str:
         allowed = sorted(OPERATORS[operator].allowed.items())
         shown = [f"`{name}`" + (f" ({', '.join(v)})" if v and v != ["0", "1"] else "") for name, v in allowed]
         return ", ".join(shown)
 
-    totals = {constant: Counter(outcomes[case.name, constant] for case in cases) for constant in FORMS}
-    summary = [[form, *(totals[constant][outcome] for outcome in OUTCOMES)] for constant, form in FORMS.items()]
-    rows = [[op, attributes(op), len(names[op]), right(op, False), right(op, True)] for op in sorted(OPERATORS)]
+    totals = {form: Counter(outcomes[case.name, form] for case in cases) for form in FORMS}
+    summary = [[form, *(totals[form][outcome] for outcome in OUTCOMES)] for form in FORMS]
+    rows = [[op, attributes(op), len(names[op]), *(right(op, form) for form in FORMS[:2])] for op in sorted(OPERATORS)]
     missing = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain} - set(OPERATORS))
     return (
         f"\n\n## Conformance\n\nThe {len(cases):,} node cases of onnx {onnx.__version__}, at their own tolerances, by "
         f"`python scripts/conformance.py --target {target} --write`.\n"
-        "The parameters of a case are all its inputs but the first. *As reference* counts the cases whose stored "
+        "The parameters of a case are all its inputs but the first. With free dimensions they are constant too, and the "
+        "first input declares no size. *As reference* counts the cases whose stored "
         "values ONNX's own evaluator misses too, and whose result here is that evaluator's.\n\n"
         + _table(["", *map(str.capitalize, OUTCOMES)], summary)
         + "\n## Supported operators\n\nThe counts leave out the cases that expand an operator into others.\n\n"
@@ -127,24 +130,27 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--verbose", action="store_true", help="print the reason for every case that is not right")
+    parser.add_argument("--form", action="append", choices=FORMS, help="run only this form")
     scope = parser.add_mutually_exclusive_group()
     scope.add_argument("--only", default="", metavar="REGEX", help="run the cases whose name matches")
     scope.add_argument("--write", action="store_true", help=f"update {PAGE.name}")
     arguments = parser.parse_args()
+    if arguments.write and arguments.form:
+        parser.error("--write needs all the forms")
 
     cases = [case for case in node_cases() if re.search(arguments.only, case.name)]
-    outcomes: dict[tuple[str, bool], str] = {}
+    outcomes: dict[tuple[str, str], str] = {}
     for case in track(cases, "Node cases"):
-        for constant, form in FORMS.items():
-            if constant and len(model_of(case).graph.input) <= 1:
-                outcomes[case.name, True] = outcomes[case.name, False]
+        for form in arguments.form or FORMS:
+            if form == FORMS[1] and not arguments.form and len(model_of(case).graph.input) <= 1:
+                outcomes[case.name, form] = outcomes[case.name, FORMS[0]]
                 continue
-            outcome, reason = run_case(case, arguments.target, constant)
-            outcomes[case.name, constant] = outcome
+            outcome, reason = run_case(case, arguments.target, form)
+            outcomes[case.name, form] = outcome
             if outcome in FAULTS or (reason and arguments.verbose):
                 print(f"{outcome}: {case.name} ({form.lower()}): {' '.join(reason.split())[:400]}", flush=True)
-    for constant, form in FORMS.items():
-        counts = Counter(outcomes[case.name, constant] for case in cases)
+    for form in arguments.form or FORMS:
+        counts = Counter(outcomes[case.name, form] for case in cases)
         print(f"{form}: {', '.join(f'{counts[outcome]} {outcome}' for outcome in OUTCOMES)}")
     if arguments.write:
         PAGE.write_text(PAGE.read_text().partition(MARKER)[0] + MARKER + _report(cases, outcomes, arguments.target))

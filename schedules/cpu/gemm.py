@@ -204,7 +204,9 @@ class _LoopNest:
         reach = (span.length - 1) * conv.width.stride + (conv.width.kernel - 1) * conv.width.dilation + 1
         own_step = step if order.index(3) > order.index(2) else reach * pixel
         size = (reach - 1) * pixel + (conv.k - 1) * own_step + 1
+        # The copy is written through `row` too, because TVM tells LLVM that two buffers never alias.
         copy = scratch("padded", TensorInfo((size,), source.info.dtype))
+        row = self._either(is_interior, source.address(first), copy.address(0), size)
         if self.config.dot.is_packed:
             zero = filled(self.operands.padding, 1, "int32")
         else:
@@ -213,8 +215,7 @@ class _LoopNest:
             for is_inside in if_else(span.reads(distance)):
                 for k, lanes in vectors(conv.k, self.lanes if step == 1 else 1):
                     value = source[adjacent(first + distance * pixel + k * step, lanes)] if is_inside else zero
-                    copy[adjacent(distance * pixel + k * own_step, lanes)] = filled(value, lanes)
-        row = self._either(is_interior, source.address(first), copy.address(0), size)
+                    row[adjacent(distance * pixel + k * own_step, lanes)] = filled(value, lanes)
         stride = step if step == own_step else let(tirx.Select(is_interior, step, own_step), "stride")
         return lambda distance: self._row_reader(row, distance * pixel, stride)
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import tvm
+import tvm_ffi
 from tvm import ir, relax, tirx
 
 from tvm_acl_fusion.compiler.parameters import PackedParameters, tensor_type
@@ -103,7 +104,9 @@ def _pass_parameters(module: tvm.IRModule, parameters: PackedParameters) -> tvm.
             if callees := _subgraphs(call := binding.value):
                 needed = list(dict.fromkeys(x for callee in callees for x in lacking[callee]))
                 for callee in callees:
-                    extend(callee, needed)
+                    own = {x: relax.Var(x.name, x.ty) for x in needed}  # no two functions may define one variable
+                    module[callee] = tvm_ffi.structural_map(module[callee], (ir.Var, lambda x, own=own: own.get(x, x)))
+                    extend(callee, list(own.values()))
                 writer.emit(with_args(call, [call.args[0], ir.Tuple([*call.args[1].fields, *needed])]), binding.var)
             else:
                 writer.keep(binding)

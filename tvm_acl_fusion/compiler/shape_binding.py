@@ -16,13 +16,18 @@ _ASSERT_EQUAL = 0  # the code of `vm.builtin.match_shape` for a comparison with 
 
 def _sizes_in(node: object) -> set[tirx.Var]:
     found: set[tirx.Var] = set()
-    tvm_ffi.structural_walk(node, (ir.Var, lambda x: found.add(x) if ir.is_prim_var(x) else None))
+    callee = ((ir.GlobalVar, relax.FuncType), lambda function: tvm_ffi.WalkResult.SKIP)  # it has symbols of its own
+    tvm_ffi.structural_walk(
+        node, [callee, (ir.Var, lambda x: found.add(x) if ir.is_prim_var(x) else None)], order="pre"
+    )
     return found
 
 
 class _Binder:
-    def __init__(self, function: relax.Function, program: ShapeProgram, checks: Iterable[ShapeCheck]) -> None:
-        self._function, self._writer = function, Writer()
+    def __init__(
+        self, module: tvm.IRModule, function: relax.Function, program: ShapeProgram, checks: Iterable[ShapeCheck]
+    ) -> None:
+        self._module, self._function, self._writer = module, function, Writer()
         self._known = _sizes_in([*function.params, *(parameter.ty for parameter in function.params)])
         self._checks = [(check, _sizes_in(check.condition)) for check in without_implied(checks)]
         needed = _sizes_in(function.body).union(*(sizes for _, sizes in self._checks))
@@ -41,6 +46,20 @@ class _Binder:
             relax.call_pure_packed("vm.builtin.match_shape", outcome, heap, *pattern, message, ty_args=[])
         )
 
+    def _computed(self, value: Expr) -> Expr:
+        """Relax takes no intrinsic in a shape, so float arithmetic gets a host function."""
+        if not tvm_ffi.structural_walk(value, (ir.Call, lambda call: tvm_ffi.VisitInterrupt())):
+            return value
+        operands, name = tirx.analysis.undefined_vars(value), f"shape_func_of_floats{len(self._module.functions)}"
+        own = {x: tirx.Var(x.name, x.ty) for x in operands}
+        body = tirx.Return(tvm_ffi.structural_map(value, (ir.Var, own.__getitem__)))
+        function = tirx.PrimFunc(list(own.values()), body, value.ty)
+        self._module[name] = function.with_attrs({"tirx.is_host_func": True, "s_tir": True})
+        relax.expr._update_type(self._module.get_global_var(name), function.ty)  # private to TVM
+        call = ir.Call(self._module.get_global_var(name), list(operands), ret_ty=value.ty)
+        self._writer.keep(relax.VarBinding(result := relax.Var("size", value.ty), call))
+        return result
+
     def _settle(self) -> None:
         """Emits all that depends only on the symbols known so far."""
         while True:
@@ -50,7 +69,10 @@ class _Binder:
             ready = {symbol: value for symbol, value, operands in self._definitions if operands <= self._known}
             if not ready:
                 return
-            values, pattern = self._writer.emit(relax.ShapeExpr([*ready.values()])), relax.ShapeType([*ready])
+            values, pattern = (
+                self._writer.emit(relax.ShapeExpr(list(map(self._computed, ready.values())))),
+                relax.ShapeType([*ready]),
+            )
             self._writer.keep(relax.MatchCast(relax.DataflowVar("sizes", pattern), values, pattern))
             self._definitions = [x for x in self._definitions if x[0] not in ready]
             self._known.update(ready)
@@ -84,7 +106,7 @@ class _Binder:
                 self._settle()
                 pending += waiting[::-1]
                 waiting, late = [], set()
-        assert not waiting, "a symbol has no definition"
+        assert not waiting, f"{_sizes_in(waiting[0].value) - self._known} have no definition"
         return relax.DataflowBlock(self._writer.bindings)
 
     def bind(self) -> relax.Function:
@@ -106,5 +128,5 @@ def bind_shapes(
             if owner == name.name_hint
             for x in kernel_checks(workload)
         ]
-        module[name] = _Binder(function, program, checks).bind()
+        module[name] = _Binder(module, function, program, checks).bind()
     return module

@@ -5,12 +5,13 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import s_tir, sym, tirx
+from tvm import ir, s_tir, sym, tirx
 from tvm.s_tir import pipeline as stock
 
 from tvm_acl_fusion.compiler.summation import compensate_long_sums
 from tvm_acl_fusion.schedules.codegen.intrinsics import through_the_stack
 from tvm_acl_fusion.schedules.gpu.library import convert_halves, link
+from tvm_acl_fusion.schedules.ops.dims import is_annotated
 
 
 def _flatten_buffers(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -45,6 +46,18 @@ def _split_ragged_vector(loop: tirx.For) -> Any:
     )
 
 
+def _truncate(division: Any) -> Any:
+    """An index and a symbolic size are never negative, but TVM cannot tell.
+
+    It would correct each division for the sign, and analysing nests of those takes it minutes.
+    """
+    divisors = tirx.analysis.undefined_vars(division.b)
+    reads_data = tvm_ffi.structural_walk(division, ((ir.TensorLoad, ir.Call), lambda node: tvm_ffi.VisitInterrupt()))
+    if reads_data or not divisors or not all(map(is_annotated, divisors)):
+        return division
+    return (tirx.Div if isinstance(division, tirx.FloorDiv) else tirx.Mod)(division.a, division.b)
+
+
 def _only_if(condition: bool, *passes: tvm.transform.Pass) -> tuple[tvm.transform.Pass, ...]:
     return passes if condition else ()
 
@@ -68,7 +81,8 @@ def _lower_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:
     if not has_blocks:
         return lowered
     summed = compensate_long_sums(lowered)
-    split = tvm_ffi.structural_map(summed.body, (tirx.For, _split_ragged_vector))
+    rewrites = [(tirx.For, _split_ragged_vector), ((tirx.FloorDiv, tirx.FloorMod), _truncate)]
+    split = tvm_ffi.structural_map(summed.body, rewrites)
     if split.same_as(summed.body):
         return summed
     return tirx.transform.ConvertSSA()(tvm.IRModule({"main": summed.with_body(split)}))["main"]
