@@ -144,7 +144,7 @@ def run_metaschedule(problem: Problem, folder: str) -> None:
 def compare_with_metaschedule(model: onnx.ModelProto, options: argparse.Namespace) -> None:
     """Prints MetaSchedule's best times, by its own clock: with warm caches, and no bias or activation."""
     rows = []
-    for task in sample_tasks(extract_tasks(lower_model(model, None, resolve_options("cpu"))[0].regions[0], {})):
+    for task in sample_tasks(extract_tasks(lower_model(model, None, resolve_options("cpu"))[0].regions, {})):
         with tempfile.TemporaryDirectory() as folder:
             process = multiprocessing.get_context("spawn").Process(target=run_metaschedule, args=[task.problem, folder])
             process.start()

@@ -1,7 +1,8 @@
 """Runs ONNX's node cases through `acl.backend`, and writes the results into docs/operators.md.
 
 Each case runs as ONNX ships it; with its parameters (every input but the first) made constant, as they are in an
-exported model; and so again with the first input's dimensions free. The exit status is 1 if any result is wrong or any case crashes.
+exported model; and so again with the first input's dimensions free.
+The exit status is 1 if any result is wrong or any case crashes.
 """
 
 import argparse
@@ -116,8 +117,8 @@ def _report(cases: list[TestCase], outcomes: dict[tuple[str, str], str], target:
     return (
         f"\n\n## Conformance\n\nThe {len(cases):,} node cases of onnx {onnx.__version__}, at their own tolerances, by "
         f"`python scripts/conformance.py --target {target} --write`.\n"
-        "The parameters of a case are all its inputs but the first. With free dimensions they are constant too, and the "
-        "first input declares no size. *As reference* counts the cases whose stored "
+        "The parameters of a case are all its inputs but the first. With free dimensions they are constant too, and "
+        "the first input declares no size. *As reference* counts the cases whose stored "
         "values ONNX's own evaluator misses too, and whose result here is that evaluator's.\n\n"
         + _table(["", *map(str.capitalize, OUTCOMES)], summary)
         + "\n## Supported operators\n\nThe counts leave out the cases that expand an operator into others.\n\n"

@@ -22,7 +22,7 @@ def cases():
 # These have cases only with a first input that must be constant.
 @pytest.mark.parametrize("operator", sorted(set(OPERATORS) - {"ConstantOfShape", "Loop", "NonZero", "Range"}))
 def test_first_accepted_case_is_right(operator, cases):
-    outcomes = (SCRIPT["run_case"](case, "cpu", constant=True) for case in cases[operator])
+    outcomes = (SCRIPT["run_case"](case, "cpu", "Parameters constant") for case in cases[operator])
     assert next((outcome for outcome in outcomes if outcome[0] != "refused"), "all refused") == ("right", "")
 
 

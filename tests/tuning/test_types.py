@@ -30,7 +30,7 @@ def residual(is_quantized, *options):
 
 
 def tasks_of(model):
-    return extract_tasks(lowered(model), {})
+    return extract_tasks([lowered(model)], {})
 
 
 @pytest.mark.parametrize(

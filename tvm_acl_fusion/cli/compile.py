@@ -15,6 +15,7 @@ def command(
     host: options.Host = None,
     device: options.Device = None,
     shape: options.Shape = None,
+    typical_shape: options.TypicalShape = None,
     precision: options.Precision = None,
     records: options.Records = None,
 ) -> None:
@@ -31,6 +32,7 @@ def command(
             records,
             host=host,
             device=device,
+            typical_shapes=options.parse_typical_shapes(typical_shape),
             progress=step,
         )
         step("Saving")

@@ -26,6 +26,7 @@ class Request:
     host: str | None
     device: str | None
     shapes: Mapping[str, Sequence[int]]
+    typical_shapes: Mapping[str, Sequence[int]]
     precision: str | None
     records: Path | None
     threads: int | None
@@ -54,6 +55,7 @@ def _run_locally(request: Request) -> Run:
         threads=request.threads,
         device=request.device,
         host=request.host,
+        typical_shapes=request.typical_shapes,
         progress=request.progress,
     )
     feeds = metrics.random_inputs(session.get_inputs()) if request.feeds is None else request.feeds
@@ -67,18 +69,35 @@ def _run_locally(request: Request) -> Run:
 def _compiled_for(connection: Connection, request: Request) -> CompiledModel:
     if is_compiled(request.model):
         compiled = CompiledModel.load(request.model)
-        check_settings(compiled, request.target, request.shapes, request.precision, request.host, request.records)
+        check_settings(
+            compiled,
+            request.target,
+            request.shapes,
+            request.precision,
+            request.host,
+            request.records,
+            request.typical_shapes,
+        )
         return compiled
     from tvm_acl_fusion.compiler.model import OnnxModel
     from tvm_acl_fusion.compiler.options import resolve_options
     from tvm_acl_fusion.compiler.targets import is_gpu
+    from tvm_acl_fusion.frontend.importer import NeedsFixedShapes
 
     target, device = request.target or "cpu", request.device
     settings = request.precision, request.records, request.progress, connection.hardware(is_gpu(target), device)
-    source = OnnxModel(request.model, request.shapes, resolve_options(target, request.host, device, *settings))
-    feeds = metrics.random_inputs(source.signature.inputs) if request.feeds is None else request.feeds
-    pairs = ordered_feeds(source.signature, feeds)
-    return source.compile({spec.name: value.shape for spec, value in pairs if not spec.is_static})
+    source = OnnxModel(
+        request.model, request.shapes, resolve_options(target, request.host, device, *settings, request.typical_shapes)
+    )
+    feeds = request.feeds or {}
+    fed = {spec.name: feeds[spec.name].shape for spec in source.overridable if spec.name in feeds}
+    try:
+        return source.compile(fed)
+    except NeedsFixedShapes:
+        if not feeds:
+            raise
+    pairs = ordered_feeds(source.signature, {name: value for name, value in feeds.items() if name not in fed})
+    return source.compile(fed | {spec.name: value.shape for spec, value in pairs})
 
 
 def run(request: Request, endpoint: Endpoint) -> Run:

@@ -20,6 +20,7 @@ def command(
     host: options.Host = None,
     device: options.Device = None,
     shape: options.Shape = None,
+    typical_shape: options.TypicalShape = None,
     precision: options.Precision = None,
     records: options.Records = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
@@ -32,9 +33,9 @@ def command(
     check_precision(precision)
     if svg:
         options.check_output(svg, model, records)
-    shapes, code = options.parse_shapes(shape), ""
+    shapes, typical, code = options.parse_shapes(shape), options.parse_typical_shapes(typical_shape), ""
     if is_compiled(model):
-        if source or target or host or device or shapes or precision or records:
+        if source or target or host or device or shapes or typical or precision or records:
             advice = "for --source or other settings, give the ONNX model"
             raise InputError(f"a compiled file holds only its own plan; {advice}")
         plan = CompiledModel.load(model).plan
@@ -46,7 +47,7 @@ def command(
             from tvm_acl_fusion.compiler.report import describe
             from tvm_acl_fusion.frontend import read_model
 
-            settings = resolve_options(target or "cpu", host, device, precision, records, step)
+            settings = resolve_options(target or "cpu", host, device, precision, records, step, typical_shapes=typical)
             compilation, _ = lower_model(read_model(model), shapes, settings)
             plan = describe(compilation)
             if source:

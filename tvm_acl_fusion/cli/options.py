@@ -17,7 +17,14 @@ Target = Annotated[
 ]
 Host = Annotated[str | None, typer.Option(metavar="CPU", help="The CPU beside a GPU target.")]
 Device = Annotated[str | None, typer.Option(metavar="INDEX|NAME", help="Which OpenCL device, as `devices` lists them.")]
-Shape = Annotated[list[str] | None, typer.Option(metavar="NAME:1x3x224x224", help="An input's shape. May be repeated.")]
+Shape = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME:1x3x224x224", help="An input's shape; -1 leaves a size free. May be repeated."),
+]
+TypicalShape = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME:1x3x640x640", help="The shape to choose tiles for, if sizes stay free."),
+]
 Precision = Annotated[str | None, typer.Option(metavar="NAME", help="fp32, fp16 or bf16. Default: the model's own.")]
 Threads = Annotated[
     int | None, typer.Option(metavar="N", help="CPU threads. Default: the big cores, within the CPU quota.")
@@ -35,17 +42,21 @@ Secret = Annotated[
 ]
 
 
-def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+def parse_shapes(texts: Sequence[str] | None, option: str = "--shape") -> dict[str, tuple[int, ...]]:
     shapes = {}
     for text in texts or ():
         name, _, sizes = text.rpartition(":")  # names have colons too, as in input:0
         parts = sizes.lower().replace(",", "x").split("x")
-        if not name or not all(part.strip().isdecimal() for part in parts):
-            raise InputError(f"--shape {text} is not of the form NAME:1x3x224x224")
+        if not name or not all(part.strip().isdecimal() or part.strip() == "-1" for part in parts):
+            raise InputError(f"{option} {text} is not of the form NAME:1x3x224x224")
         if name in shapes:
-            raise InputError(f"--shape is given twice for the input {name!r}; give each input one shape")
+            raise InputError(f"{option} is given twice for the input {name!r}; give each input one shape")
         shapes[name] = tuple(map(int, parts))
     return shapes
+
+
+def parse_typical_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+    return parse_shapes(texts, "--typical-shape")
 
 
 def check_output(path: Path, *sources: Path | None) -> None:

@@ -21,6 +21,7 @@ def command(
     host: options.Host = None,
     device: options.Device = None,
     shape: options.Shape = None,
+    typical_shape: options.TypicalShape = None,
     precision: options.Precision = None,
     records: options.Records = None,
     threads: options.Threads = None,
@@ -56,7 +57,18 @@ def command(
     endpoint = Endpoint.parse(rpc, tracker, key, secret)
     with console.progress() as step:
         request = execution.Request(
-            model, target, host, device, shapes, precision, records, threads, feeds, bool(trace), step
+            model,
+            target,
+            host,
+            device,
+            shapes,
+            options.parse_typical_shapes(typical_shape),
+            precision,
+            records,
+            threads,
+            feeds,
+            bool(trace),
+            step,
         )
         done = execution.run(request, endpoint)
     if outputs:

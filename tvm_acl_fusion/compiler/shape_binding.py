@@ -1,6 +1,6 @@
 """Places the definitions of symbols and the checks on them in a module, each as early as its operands allow."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import tvm
 import tvm_ffi
@@ -11,8 +11,6 @@ from tvm_acl_fusion.graph.workload import Workload
 from tvm_acl_fusion.relay_patterns.blocks import Expr, Writer, reads, relax_functions
 from tvm_acl_fusion.runtime.shape_errors import encode
 
-_ASSERT_EQUAL = 0  # the code of `vm.builtin.match_shape` for a comparison with a constant
-
 
 def _sizes_in(node: object) -> set[tirx.Var]:
     found: set[tirx.Var] = set()
@@ -21,6 +19,25 @@ def _sizes_in(node: object) -> set[tirx.Var]:
         node, [callee, (ir.Var, lambda x: found.add(x) if ir.is_prim_var(x) else None)], order="pre"
     )
     return found
+
+
+def _shape_function(
+    operands: Sequence[tirx.Var], definitions: Mapping[tirx.Var, Expr], checks: Sequence[ShapeCheck]
+) -> tirx.PrimFunc:
+    """Writes the defined symbols into its last argument. A failed check raises an error with its message."""
+    results = tirx.decl_buffer((max(len(definitions), 1),), "int64", "results")
+    parameters = {symbol: tirx.Var(symbol.name, symbol.ty) for symbol in operands}
+    values = parameters | {symbol: results[index] for index, symbol in enumerate(definitions)}
+
+    def own(value: Expr) -> Expr:
+        return tvm_ffi.structural_map(value, (ir.Var, lambda x: values.get(x, x)))
+
+    body = [tirx.BufferStore(results, own(value), [index]) for index, value in enumerate(definitions.values())]
+    for check in checks:
+        message = ir.StringImm(encode(check.message, check.is_assumption))
+        body.append(tirx.AssertStmt(own(check.condition), ir.StringImm("RuntimeError"), [message]))
+    function = tirx.PrimFunc([*parameters.values(), results], tirx.stmt_seq(*body))
+    return function.with_attrs({"tirx.is_host_func": True, "s_tir": True})
 
 
 class _Binder:
@@ -37,45 +54,32 @@ class _Binder:
                 self._definitions.insert(0, (symbol, value, _sizes_in(value)))
                 needed |= self._definitions[0][2]
 
-    def _check(self, check: ShapeCheck) -> None:
-        """Through a built-in of TVM's, so that a module from `pipeline()` needs no runtime of ours."""
-        outcome = relax.ShapeExpr([tirx.Select(check.condition, tirx.const(1, "int64"), tirx.const(0, "int64"))])
-        pattern = [tirx.const(x, "int64") for x in (1, _ASSERT_EQUAL, 1)]
-        heap, message = self._writer.emit(relax.op.null_value()), encode(check.message, check.is_assumption)
-        self._writer.emit(
-            relax.call_pure_packed("vm.builtin.match_shape", outcome, heap, *pattern, message, ty_args=[])
-        )
-
-    def _computed(self, value: Expr) -> Expr:
-        """Relax takes no intrinsic in a shape, so float arithmetic gets a host function."""
-        if not tvm_ffi.structural_walk(value, (ir.Call, lambda call: tvm_ffi.VisitInterrupt())):
-            return value
-        operands, name = tirx.analysis.undefined_vars(value), f"shape_func_of_floats{len(self._module.functions)}"
-        own = {x: tirx.Var(x.name, x.ty) for x in operands}
-        body = tirx.Return(tvm_ffi.structural_map(value, (ir.Var, own.__getitem__)))
-        function = tirx.PrimFunc(list(own.values()), body, value.ty)
-        self._module[name] = function.with_attrs({"tirx.is_host_func": True, "s_tir": True})
-        relax.expr._update_type(self._module.get_global_var(name), function.ty)  # private to TVM
-        call = ir.Call(self._module.get_global_var(name), list(operands), ret_ty=value.ty)
-        self._writer.keep(relax.VarBinding(result := relax.Var("size", value.ty), call))
-        return result
-
     def _settle(self) -> None:
-        """Emits all that depends only on the symbols known so far."""
-        while True:
-            for check, _ in (x for x in self._checks if x[1] <= self._known):
-                self._check(check)
-            self._checks = [x for x in self._checks if not x[1] <= self._known]
-            ready = {symbol: value for symbol, value, operands in self._definitions if operands <= self._known}
-            if not ready:
-                return
-            values, pattern = (
-                self._writer.emit(relax.ShapeExpr(list(map(self._computed, ready.values())))),
-                relax.ShapeType([*ready]),
-            )
-            self._writer.keep(relax.MatchCast(relax.DataflowVar("sizes", pattern), values, pattern))
-            self._definitions = [x for x in self._definitions if x[0] not in ready]
-            self._known.update(ready)
+        """Computes and checks all that depends only on the symbols known so far, in one host function.
+
+        Relax would simplify these expressions as if no symbol could be negative.
+        """
+        given, defined = set(self._known), {}
+        for symbol, value, operands in self._definitions:
+            if operands <= self._known:
+                defined[symbol] = value
+                self._known.add(symbol)
+        checks = [check for check, operands in self._checks if operands <= self._known]
+        self._definitions = [x for x in self._definitions if x[0] not in defined]
+        self._checks = [x for x in self._checks if not x[1] <= self._known]
+        if not (defined or checks):
+            return
+        used = _sizes_in([*defined.values(), *(check.condition for check in checks)]) & given
+        operands, emit = sorted(used, key=lambda symbol: symbol.name), self._writer.emit
+        name = f"shape_func_checked{len(self._module.functions)}"
+        self._module[name] = _shape_function(operands, defined, checks).with_attr("global_symbol", name)
+        count, vector = tirx.const(max(len(defined), 1), "int64"), relax.TensorType(dtype="int64", ndim=1)
+        results = emit(relax.op.call_builtin_with_ctx("vm.builtin.alloc_shape_heap", [count], ty_args=vector))
+        emit(ir.Call(relax.ExternFunc(name), [*operands, results], ty_args=[ir.TupleType([])]))
+        if defined:
+            unknown, pattern = relax.ShapeType(ndim=len(defined)), relax.ShapeType([*defined])
+            shape = emit(relax.call_pure_packed("vm.builtin.tensor_to_shape", results, ty_args=unknown))
+            self._writer.keep(relax.MatchCast(relax.DataflowVar("sizes", pattern), shape, pattern))
 
     def _define(self, binding: relax.Binding) -> bool:
         """Notes the symbols that a binding defines, and returns whether there are any."""

@@ -69,7 +69,11 @@ def along(x: Tensor, axis: int, rank: int) -> Tensor:
 def positions(shape: Sequence[Size], axis: int, dtype: str = "int64") -> Tensor:
     """Each element's position on `axis`, to be broadcast against `shape`."""
     if is_symbolic(shape[axis]):
-        return along(compute("iota", lambda index: index[0].astype(dtype), [], [shape[axis]], dtype), axis, len(shape))
+        return along(
+            compute("iota", lambda index: index[0].astype(dtypes.held_as(dtype)), [], [shape[axis]], dtype),
+            axis,
+            len(shape),
+        )
     return along(constant(np.arange(shape[axis]), dtype), axis, len(shape))
 
 

@@ -17,6 +17,8 @@ from tvm_acl_fusion.relay_patterns.blocks import data_of, is_constant
 from tvm_acl_fusion.rpc.measurement import Operand, Program
 from tvm_acl_fusion.runtime.profile import KernelTime
 from tvm_acl_fusion.schedules.codegen.contraction import contraction_of
+from tvm_acl_fusion.schedules.ops import TensorInfo
+from tvm_acl_fusion.schedules.ops.dims import typical
 from tvm_acl_fusion.schedules.ops.kernel import Problem
 from tvm_acl_fusion.schedules.ops.targets import Target
 from tvm_acl_fusion.schedules.registry import Choice, search_space
@@ -32,7 +34,8 @@ class TuningTask:
     problem: Problem
     model: Workload = field(repr=False)  # lowered with no records
     history: History = field(repr=False)
-    groups: list[int] = field(default_factory=list)
+    group: OperatorGraph = field(repr=False)  # the first
+    groups: list[int] = field(default_factory=list)  # by their positions in the plan
     seconds: float = 0  # of all its groups, inside the model, with its best so far
     in_flight: set[Choice] = field(default_factory=set)  # being built or measured
     measurements: list[Measurement] = field(default_factory=list)  # of this run
@@ -47,7 +50,9 @@ class TuningTask:
 
     def __str__(self) -> str:
         assert self.problem.op
-        source, weights, output = ("×".join(map(str, x.shape)) for x in [*self.problem.inputs, self.problem.output])
+        source, weights, output = (
+            "×".join(str(typical(n)) for n in x.shape) for x in [*self.problem.inputs, self.problem.output]
+        )
         return f"{self.problem.op.name} {source} by {weights} → {output}"
 
     @property
@@ -59,13 +64,9 @@ class TuningTask:
         return self.model.target
 
     @property
-    def _group(self) -> OperatorGraph:
-        return self.model.groups[self.groups[0]]
-
-    @property
     def default(self) -> Choice:
-        assert self._group.choice
-        return self._group.choice
+        assert self.group.choice
+        return self.group.choice
 
     @property
     def best(self) -> Choice:
@@ -77,11 +78,11 @@ class TuningTask:
         return search_space(self.problem, self.target)
 
     def workload(self, choice: Choice) -> Workload:
-        return lower(replace(self.model.graph, steps=[replace(self._group, choice=choice)]), self.target)
+        return lower(replace(self.model.graph, steps=[replace(self.group, choice=choice)]), self.target)
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return self._group.outputs
+        return self.group.outputs
 
     @cached_property
     def operands(self) -> list[Operand]:
@@ -95,8 +96,8 @@ class TuningTask:
         Integer sums need the model's own scales and biases to land inside the quantised range.
         """
         info, source = tensor.info, self.model.graph.buffers[tensor.name].value
-        operand = Operand(tensor.name, info.buffer_shape, info.dtype, tensor.lifetime is not None)
-        is_weights = tensor.name == self._group.root.tensors[1]
+        operand = Operand(tensor.name, info.typical_shape, info.dtype, tensor.lifetime is not None)
+        is_weights = tensor.name == self.group.root.tensors[1]
         if self.problem.inputs[1].quantization and is_constant(source):
             values = data_of(source)
             if is_weights:
@@ -104,37 +105,47 @@ class TuningTask:
             return replace(operand, values=values.reshape(info.buffer_shape))
         if info.quantization:
             return replace(operand, scale=_QUANTIZED_STD, center=info.quantization.zero)
-        if self.problem.inputs[1].quantization and tensor.name == self._group.root.tensors[0]:
+        if self.problem.inputs[1].quantization and tensor.name == self.group.root.tensors[0]:
             return replace(operand, scale=_QUANTIZED_STD)  # centred values that TVM's own lowering left in float32
         gemm = contraction_of(self.problem)
-        return replace(operand, scale=1 / math.sqrt(gemm.taps * gemm.k)) if is_weights else operand
+        return replace(operand, scale=1 / math.sqrt(typical(gemm.taps * gemm.k))) if is_weights else operand
 
     def tolerance(self, choice: Choice, precision: str) -> float:
         """Returns how far a choice's outputs may be from the default's, beyond one ULP of their type."""
         is_alike = len({(x.algorithm.method, x.fields(self.target)["dot"]) for x in (choice, self.default)}) == 1
         limit = LIMITS["fp32" if is_alike else precision]
-        rounds = any(node.op.name in ("round", "quantize") for node in self._group.nodes)
+        rounds = any(node.op.name in ("round", "quantize") for node in self.group.nodes)
         # One quantisation step may reach the output scaled, or as a float.
         return max(limit, 1 / _QUANTIZED_STD) if rounds else limit
 
 
 def program_of(workload: Workload, library: bytes, tolerance: float) -> Program:
     written = {name for unit in workload.units for name in unit.outputs}
-    buffers = [(x.name, x.info.buffer_shape, x.info.dtype) for x in workload.tensors if x.name in written]
+    buffers = [(x.name, x.info.typical_shape, x.info.dtype) for x in workload.tensors if x.name in written]
     prepare, run = (
-        [(unit.kernel.name, (*unit.scalars, *unit.inputs, *unit.outputs)) for unit in workload.stage(stage)]
+        [
+            (unit.kernel.name, (*map(typical, unit.scalars), *unit.inputs, *unit.outputs))
+            for unit in workload.stage(stage)
+        ]
         for stage in (Stage.PREPARE, Stage.RUN)
     )
     return Program(library, buffers, prepare, run, tolerance)
 
 
-def extract_tasks(model: Workload, records: Mapping[str, list[Record]]) -> list[TuningTask]:
+def _is_measurable(problem: Problem) -> bool:
+    """The typical values of sizes that depend on data are guesses, which need not fit together."""
+    typical_problem = problem.at_typical_size()
+    output = problem.op and problem.op.infer(typical_problem.inputs)
+    is_consistent = isinstance(output, TensorInfo) and output.shape == typical_problem.output.shape
+    return is_consistent or typical_problem == problem
+
+
+def extract_tasks(regions: Sequence[Workload], records: Mapping[str, list[Record]]) -> list[TuningTask]:
     tasks: dict[str, TuningTask] = {}
-    for index, group in enumerate(model.groups):
-        if group.config:
-            key = key_of([problem := group.problem(model.graph.tensors)])
-            if key not in tasks:
-                tasks[key] = TuningTask(problem, model, History(problem, model.target, records.get(key, ())))
+    for index, (model, group) in enumerate((region, group) for region in regions for group in region.groups):
+        if group.config and _is_measurable(problem := group.problem(model.graph.tensors)):
+            if (key := key_of([problem])) not in tasks:
+                tasks[key] = TuningTask(problem, model, History(problem, model.target, records.get(key, ())), group)
             tasks[key].groups.append(index)
     return list(tasks.values())
 

@@ -83,6 +83,7 @@ def open_context(
     endpoint: Endpoint,
     *,
     shapes: Shapes | None = None,
+    typical_shapes: Shapes | None = None,
     precision: str | None = None,
     host: TargetLike | None = None,
     device: int | str | None = None,
@@ -101,12 +102,12 @@ def open_context(
         progress("Connecting")
         pool = stack.enter_context(closing(DevicePool(endpoint, is_gpu(target), device)))
         hardware = pool.hardware
-        options = resolve_options(target, host, device, precision, None, progress, hardware)
+        options = resolve_options(target, host, device, precision, None, progress, hardware, typical_shapes)
         machine = options.machine
         device_name = hardware.name if machine.is_gpu else resolve("cpu", hardware=hardware).name
         lowered, interface = lower_model(model, shapes, options)
-        (workload,), model_precision = lowered.regions, str(lowered.options.precision)
-        tasks = extract_tasks(workload, record_file.by_problem(known, machine.name, device_name))
+        workload, model_precision = lowered.regions[0], str(lowered.options.precision)
+        tasks = extract_tasks(lowered.regions, record_file.by_problem(known, machine.name, device_name))
         record_file.append(records, [])  # fails now if it ever will
         builder = stack.enter_context(closing(Builder(machine, timeout)))
 
@@ -219,6 +220,7 @@ def tune(
     key: str | None = None,
     secret: str | None = None,
     shapes: Shapes | None = None,
+    typical_shapes: Shapes | None = None,
     precision: str | None = None,
     host: TargetLike | None = None,
     device: int | str | None = None,
@@ -232,6 +234,7 @@ def tune(
     local worker process. The targets `cpu` and `opencl`, `device` and `threads` refer to the machine that measures.
     `secret` is the servers' secret; by default, that of the variable TVM_ACL_FUSION_SECRET or of this account's file.
     A build or a measurement that takes more than `timeout` seconds counts as a hang.
+    Dimensions that `shapes` leaves free are measured at `typical_shapes`.
     """
     _check_seconds("budget", budget)
     _check_seconds("timeout", timeout)
@@ -244,6 +247,7 @@ def tune(
         records,
         endpoint,
         shapes=shapes,
+        typical_shapes=typical_shapes,
         precision=precision,
         host=host,
         device=device,
