@@ -324,16 +324,14 @@ def from_tir(value: Any) -> Size:
     """The size that an integer expression stands for. A part that is no polynomial becomes a symbol of its own."""
     if isinstance(value, int | tirx.IntImm):
         return int(value)
-    if apply := _ARITHMETIC.get(type(value)) or (
-        type(value) in _DIVISIONS and isinstance(value.b, tirx.IntImm) and _DIVISIONS[type(value)]
-    ):
-        return apply(from_tir(value.a), from_tir(value.b))
+    if type(value) in _ARITHMETIC or (type(value) in _DIVISIONS and isinstance(value.b, tirx.IntImm)):
+        return (_ARITHMETIC | _DIVISIONS)[type(value)](from_tir(value.a), from_tir(value.b))
     if not isinstance(value, ir.Var):
         at_typical = (ir.Var, lambda variable: tirx.const(from_tir(variable).typical, variable.ty.dtype))
         estimate = sym.Analyzer().simplify(tvm_ffi.structural_map(value, at_typical))
         guess = int(estimate) if isinstance(estimate, tirx.IntImm) else _UNKNOWN_TYPICAL
         return of_symbol(Symbol(str(value), None, guess, value))
     if match := _ANNOTATED.fullmatch(value.name):
-        least, guess = (None if text == "any" else int(text.replace("n", "-")) for text in match.groups())
-        return of_symbol(Symbol(value.name, least, guess or 0, value))
+        least, usual = (None if text == "any" else int(text.replace("n", "-")) for text in match.groups())
+        return of_symbol(Symbol(value.name, least, usual or 0, value))
     return of_symbol(Symbol(f"{value.name}_from{hash(value)}", 0, _UNKNOWN_TYPICAL, value))

@@ -68,17 +68,17 @@ def test_initializers_listed_as_inputs_are_constants():
     check(model, X)
 
 
-def test_free_dimensions_need_a_shape_that_fits():
+def test_shapes_fix_all_free_dimensions_or_some():
     model = free_dimensions(conv_model(), 0)
     model.graph.input[0].type.tensor_type.shape.dim[3].dim_value = -1
     assert signature(model).inputs == (TensorSpec("x", ("size0", 3, 6, None), "float32"),)
     assert import_model(model, {"x": [2, 3, 6, 9]})[1].outputs == (TensorSpec("y", (2, 40, 4, 7), "float32"),)
+    assert import_model(model, {"x": [2, None, -1, None]})[1].outputs[0].shape[:3] == (2, 40, 4)
     for shapes, message in [
-        (None, r"'x' has free dimensions.*shapes=.*--shape x:1x3x6x1"),
         ({"z": [1]}, r"'z', but the model's inputs are \['x'\]"),
         ({"x": [1, 3, 6]}, "must have the shape"),
         ({"x": [1, 4, 6, 6]}, "must have the shape"),
-        ({"x": [-1, 3, 6, 6]}, "negative size"),
+        ({"x": [-2, 3, 6, 6]}, "negative size"),
         ({"x": "1x3x6x6"}, "sequence of integers"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -95,7 +95,7 @@ def test_names_stay_in_the_signature_and_out_of_the_code(target):
     inputs = {second: noise(4), first: noise(3, 4)}
     nodes = [helper.make_node("Sub", [first, second], ["ß"], node), helper.make_node("Log1p", ["ß"], [output])]
     model = build(nodes, inputs, outputs=[output], opset=29)
-    module, static, _ = import_model(model)
+    module, static, *_ = import_model(model)
     assert [spec.name for spec in static.inputs + static.outputs] == [second, first, output]
     assert [call.span.source_name.name for call in calls(model)] == [node, output]
     assert not any(part in module.script() for part in ("a/b", "图", "pragma", "layer", "ß"))

@@ -27,8 +27,6 @@ REFUSED = {
     'y = DepthToSpace<blocksize=1, mode="RCD">(x)': "mode='RCD' is not supported, only DCR, CRD",
     "y = BatchNormalization<training_mode=1>(x, c, c, c, c)": "training_mode=1 is not supported",
     "a, y = BatchNormalization(x, c, c, c, c)": "training mode",
-    "y = Reshape(x, n)": "Reshape node 'y': its input 'shape' is known only at run time",
-    "y = NonZero(x)": "NonZero node 'y': its input 'X' is known only at run time",
     "y = Cast<to=17>(x)": "data type float8_e4m3fn is not supported",
     "y = Sqrt(n)": "data type int64 is not supported for input 'X'",
     "y = Add(x, n)": "input 'B' is int64, but must be float32",
@@ -56,11 +54,11 @@ def test_refusal_names_the_cause(nodes):
 
 
 def test_all_unsupported_nodes_are_reported_at_once():
-    nodes = "a = Det(x) b = Relu(a) c = Det(b) d = Elu<beta=1.0>(c) e = Reshape(x, n) y = Add(d, e)"
+    nodes = "a = Det(x) b = Relu(a) c = Det(b) d = Elu<beta=1.0>(c) e = Sqrt(n) y = Add(d, e)"
     with pytest.raises(ModelError) as caught:
         import_model(build(nodes, INPUTS))
     _, *lines = str(caught.value).splitlines()
-    assert [line.split(":")[0].strip() for line in lines] == ["Det node 'a', 'c'", "Elu node 'd'", "Reshape node 'e'"]
+    assert [line.split(":")[0].strip() for line in lines] == ["Det node 'a', 'c'", "Elu node 'd'", "Sqrt node 'e'"]
 
 
 @pytest.mark.parametrize("opset", [6, 99])

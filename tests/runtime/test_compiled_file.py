@@ -67,9 +67,9 @@ def test_truncation_and_damage_are_refused_before_loading(saved):
 
 def test_a_newer_format_is_refused_by_name(saved):
     whole = saved.read_bytes()
-    assert whole[-20:] == struct.pack("<I", 2) + b"tvm-acl-fusion\n\0"
-    saved.write_bytes(whole[:-20] + struct.pack("<I", 3) + whole[-16:])
-    with pytest.raises(acl.ModelError, match=r"model\.so has format version 3.*upgrade"):
+    assert whole[-20:] == struct.pack("<I", 3) + b"tvm-acl-fusion\n\0"
+    saved.write_bytes(whole[:-20] + struct.pack("<I", 4) + whole[-16:])
+    with pytest.raises(acl.ModelError, match=r"model\.so has format version 4.*upgrade"):
         acl.InferenceSession(saved)
 
 

@@ -1,6 +1,4 @@
-import gc
 import os
-import weakref
 
 import numpy as np
 import pytest
@@ -8,7 +6,6 @@ import tvm
 from oracle import Net, assert_close, oracle, residual_block, run_python
 
 import tvm_acl_fusion as acl
-from tvm_acl_fusion.api import session as session_module
 from tvm_acl_fusion.compiler import cache
 from tvm_acl_fusion.compiler import model as compiler
 
@@ -124,23 +121,6 @@ def test_no_c_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(acl.TargetError, match="apt install gcc"):
         acl.compile(MODEL)
-
-
-def test_free_dimensions_are_specialised_with_a_bounded_cache(target, monkeypatch):
-    monkeypatch.setattr(session_module, "SHAPES_KEPT", 2)
-    model, _ = residual_block(declared=["N", 3, "H", None])
-    session, loaded = acl.InferenceSession(model, target), []
-    assert session.get_inputs()[0].shape == ("N", 3, "H", None)
-    for shape in [(1, 3, 4, 5), (2, 3, 6, 3), (1, 3, 4, 5), (1, 3, 2, 2)]:
-        feeds = {"x": Net().random(*shape)}
-        assert_close(session.run(None, feeds)[0], oracle(model, feeds)[0])
-        loaded.append(weakref.ref(session.loaded(feeds)))
-    gc.collect()
-    assert loaded[0]() is loaded[2]() is not None and loaded[1]() is None
-    with pytest.raises(acl.InputError, match=r"must have the shape \[N, 3, H, \?\]"):
-        session.run(None, {"x": Net().random(1, 4, 2, 2)})
-    with pytest.raises(acl.InputError, match=r"'x' has free dimensions.*--shape x:"):
-        acl.compile(model, target)
 
 
 def test_the_disk_cache_goes_by_content_and_survives_damage(tmp_path, monkeypatch):

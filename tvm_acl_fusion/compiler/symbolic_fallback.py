@@ -134,11 +134,12 @@ class _Lowering:
 
     def _stage(self, binding: relax.Binding) -> _Stage | None:
         call, name = binding.value, op_name(binding.value)
-        if name == "call_dps_packed" and (symbol := getattr(call.args[0], "global_symbol", None)) in self._computes:
-            name, found = symbol.rpartition("_")[0], (self._computes[symbol], list(call.args[1].fields))
-        elif not (name and variables_in([call, binding.var.ty]) and (found := _legalized(call))):
+        if name == "call_dps_packed" and (symbol := getattr(call.args[0], "global_symbol", "")) in self._computes:
+            name, function, arguments = symbol.rpartition("_")[0], self._computes[symbol], list(call.args[1].fields)
+        elif name and variables_in([call, binding.var.ty]) and (found := _legalized(call)):
+            function, arguments = found
+        else:
             return None
-        function, arguments = found
         operands = {x: value for x, value in zip(function.params, arguments, strict=False) if not ir.is_prim_var(x)}
         if any(ir.is_prim_var(x) and not is_annotated(x) for x in function.params):
             return None
@@ -184,8 +185,9 @@ class _Lowering:
             elif op_name(call) in RESHAPES and None not in tensor_shapes(call) and variables_in([call, binding.var.ty]):
                 source = writer.value_of(call.args[0])
                 is_view = op_name(source) == "call_pure_packed" and source.args[0].global_symbol == _VIEW
-                operands = source.args[1] if is_view else call.args[0], shape_expr(known_shape(binding.var))
-                writer.emit(relax.call_pure_packed(_VIEW, *operands, ty_args=binding.var.ty), binding.var)
+                viewed = source.args[1] if is_view else call.args[0]
+                shape = shape_expr(known_shape(binding.var))
+                writer.emit(relax.call_pure_packed(_VIEW, viewed, shape, ty_args=binding.var.ty), binding.var)
             else:
                 writer.keep(binding)
         return writer.finish()

@@ -137,7 +137,7 @@ def note_wanted(*sizes: Size) -> None:
     """Notes that a lone symbol among these sizes should typically be the number among them."""
     for size, number in itertools.permutations(sizes, 2):
         if isinstance(size, Dim) and not is_symbolic(number) and list(size.terms) == [tuple(size.symbols)[:1]]:
-            region().symbols.wanted.setdefault(*size.symbols, number // sum(size.terms.values()))
+            region().symbols.wanted.setdefault(next(iter(size.symbols)), number // sum(size.terms.values()))
 
 
 def checked_shape(sizes: Sequence[Size]) -> Shape:

@@ -24,7 +24,7 @@ def _close(symbols: Sequence[Size], parameters: Sequence[Tensor], outputs: Seque
     for step in in_order(needed_for([*outputs, *inner.effects], inner)):
         if step.check and not inner.is_within(step.region):
             inner.symbols.node = step.check.node
-            sizes.require_equal(*read_sizes(any_true(step.check.is_invalid)), 0, step.check.message)
+            sizes.require_equal(read_sizes(any_true(step.check.is_invalid))[0], 0, step.check.message)
     return Subgraph(inner, list(symbols), list(parameters), list(outputs))
 
 

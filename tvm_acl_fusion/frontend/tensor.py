@@ -120,10 +120,10 @@ class Tensor:
     def __neg__(self) -> Tensor:
         return apply("negative", self)
 
-    def __lt__(self, other: Operand) -> Tensor:
+    def __lt__(self, other: Operand) -> Tensor:  # type: ignore[misc]
         return apply("less", self, other)
 
-    def __gt__(self, other: Operand) -> Tensor:
+    def __gt__(self, other: Operand) -> Tensor:  # type: ignore[misc]
         return apply("greater", self, other)
 
     def __and__(self, other: Operand) -> Tensor:

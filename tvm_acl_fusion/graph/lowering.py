@@ -41,8 +41,10 @@ def lower(graph: FusedGraph, target: Target) -> Workload:
     def add(stage: Stage, kernel: Kernel, inputs: tuple[str, ...], outputs: tuple[str, ...], group: int) -> None:
         kernel, scalars = extract_scalars(kernel) if is_quantized[group] else (kernel, ())
         kernel, sizes = extract_sizes(kernel)
-        scalars += sizes
-        units.append(Unit(f"{kernel.name}.{launches[kernel.name]}", stage, kernel, inputs, outputs, (group,), scalars))
+        arguments = (*scalars, *sizes)
+        units.append(
+            Unit(f"{kernel.name}.{launches[kernel.name]}", stage, kernel, inputs, outputs, (group,), arguments)
+        )
         launches[kernel.name] += 1
 
     def add_auxiliary(kernel: Kernel, inputs: tuple[str, ...], group: int) -> str:

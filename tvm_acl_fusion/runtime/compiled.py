@@ -91,11 +91,14 @@ class CompiledModel:
             file.seek(entry["offset"])
             file.readinto(weights[-1].reshape(-1).view(np.uint8))
         file.seek(0)
+        inputs, outputs = (tuple(_from_fields(TensorSpec, x) for x in manifest[side]) for side in ("inputs", "outputs"))
         return cls(
             _from_fields(Requirements, manifest["requirements"]),
             Signature(
-                *(tuple(_from_fields(TensorSpec, spec) for spec in manifest[side]) for side in ("inputs", "outputs")),
-                *(tuple(manifest.get(key, ())) for key in ("checks", "owned_outputs")),  # version 1 has neither
+                inputs,
+                outputs,
+                tuple(manifest.get("checks", ())),  # version 2 added these two
+                tuple(manifest.get("owned_outputs", ())),
                 manifest.get("is_dynamic", False),  # version 3 added these two
                 tuple(manifest.get("constant_inputs", ())),
             ),

@@ -100,7 +100,7 @@ def scatter_rows(x: Tensor, rows: Tensor, updates: Tensor, reduction: str = "non
         return constant(result, x.dtype)
     matrix, updates = (reshape(y, (y.shape[0], math.prod(x.shape[1:]))) for y in (x, updates))
     kernel = scatter(dtypes.held_as(x.dtype), reduction)
-    return reshape(*on_host(kernel, [matrix, rows, updates], (matrix.shape, x.dtype)), x.shape)
+    return reshape(on_host(kernel, [matrix, rows, updates], (matrix.shape, x.dtype))[0], x.shape)
 
 
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str = "none") -> Tensor:

@@ -82,7 +82,9 @@ def _advance(
     updated = step(layer, split(item(projected, time), [state[0].shape[1]] * len(layer.weights), 1), state)
     if not lengths:
         return [*updated, updated[0]]
-    return [where(lengths > time, new, old) for new, old in zip([*updated, updated[0]], [*state, 0], strict=True)]
+    is_running = lengths > time
+    kept = [where(is_running, new, old) for new, old in zip(updated, state, strict=True)]
+    return [*kept, where(is_running, updated[0], 0)]
 
 
 def _recurrent(step: Callable[..., list[Tensor]], gates: int, states: int, defaults: list[str]) -> Converter:

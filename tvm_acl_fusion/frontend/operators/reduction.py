@@ -91,14 +91,14 @@ def _running_on_host(node: OnnxNode, kind: str, x: Tensor, is_the_axis: Sequence
         for flags in (outer, is_the_axis, inner)
     )
     kernel = running_total(dtypes.held_as(x.dtype), kind, bool(node["exclusive"]), bool(node["reverse"]))
-    return reshape(*on_host(kernel, [reshape(x, shape)], (shape, x.dtype)), x.shape)
+    return reshape(on_host(kernel, [reshape(x, shape)], (shape, x.dtype))[0], x.shape)
 
 
 def running(kind: str) -> Converter:
     """CumSum or CumProd, in as many parallel steps as the axis's length has bits, if that is known at import."""
 
     def convert(node: OnnxNode) -> Tensor:
-        x, (axis,) = node.input(), node.sizes(1) or ()
+        x, (axis,) = node.input(), node.sizes(1) or [0]
         if is_symbolic(axis) or is_symbolic(x.shape[x.axis(axis)]):
             return _running_on_host(node, "add" if kind == "sum" else "mul", x, flags_of([axis], x.rank))
         axis = x.axis(axis)

@@ -53,7 +53,7 @@ def arange(node: OnnxNode) -> Tensor:
     steps = divide(span + step - sign(step), step) if wide == "int64" else apply("ceil", span / step)
     if wide != "int64":
         steps = cast(clamp(where(steps > 0, steps, 0), 0, 2.0 * MAX_ELEMENTS), "int64")
-    count = sizes.checked_shape([sizes.maximum(*read_sizes(steps), 0)])
+    count = sizes.checked_shape([sizes.maximum(read_sizes(steps)[0], 0)])
     return cast(cast(start, wide) + positions(count, 0, wide) * step, start.dtype)
 
 
