@@ -46,6 +46,20 @@ def test_compile_then_run(command, target):
     assert json.loads(command("explain model.so --json")[1])["groups"]
 
 
+def test_one_file_runs_every_size_here_and_over_rpc(command, target):
+    model, _ = residual_block(declared=["N", 3, "H", "W"])
+    onnx.save(model, "free.onnx")
+    options = "--shape x:2x3x-1x-1 --typical-shape x:2x3x12x10"
+    assert command(f"compile free.onnx -o model.so --target {target} {options}")[0] == 0
+    assert command("run model.so --check --against free.onnx --profile")[0] == 0
+    assert json.loads(command("explain model.so --json")[1])["groups"] and command("explain free.onnx")[0] == 0
+    np.savez("in.npz", x=(x := Net().random(2, 3, 5, 17)))
+    with Server() as server:
+        for where in ("", f"--rpc {server.address}"):
+            assert command(f"run model.so --inputs in.npz --outputs out.npz --profile {where}")[0] == 0
+            assert_close(np.load("out.npz")[model.graph.output[0].name], oracle(model, {"x": x})[0])
+
+
 def test_the_check_takes_its_limit_from_the_precision(command):
     assert command("compile model.onnx -o model.so --precision fp16")[0] == 0
     assert (

@@ -48,7 +48,7 @@ class _Binder:
         self._known = _sizes_in([*function.params, *(parameter.ty for parameter in function.params)])
         self._checks = [(check, _sizes_in(check.condition)) for check in without_implied(checks)]
         needed = _sizes_in(function.body).union(*(sizes for _, sizes in self._checks))
-        self._definitions: list[tuple[tirx.Var, ir.Expr]] = []
+        self._definitions: list[tuple[tirx.Var, ir.Expr, set[tirx.Var]]] = []
         for symbol, value in reversed(program.definitions.items()):
             if symbol in needed:
                 self._definitions.insert(0, (symbol, value, _sizes_in(value)))

@@ -279,6 +279,12 @@ def _integer_mean(x: Tensor, axes: Sequence[int], keepdims: bool, count: Size) -
     return where((mean > 0) & (rest < 0), mean - 1, where((mean < 0) & (rest > 0), mean + 1, mean))
 
 
+def _never_empty(x: Tensor, axes: Sequence[int], identity: Any) -> Tensor:
+    """Pads those of the axes that are empty at run time, because a TIR reduction initialises in its first iteration."""
+    widths = [(0, sizes.is_equal(size, 0) if axis in axes else 0) for axis, size in enumerate(x.shape)]
+    return pad(x, widths, constant(identity, x.dtype)) if any(end != 0 for _, end in widths) else x
+
+
 def reduce(kind: str, x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
     """The `sum`, `prod`, `max`, `min` or `mean` over `axes`."""
     axes = sorted(axes)
@@ -293,10 +299,11 @@ def reduce(kind: str, x: Tensor, axes: Sequence[int], keepdims: bool = True) -> 
         return cast(reduce(kind, cast(x, "uint8"), axes, keepdims), "bool")
     if kind == "mean" and x.dtype in dtypes.INTEGERS:
         return _integer_mean(x, axes, keepdims, sizes.maximum(count, 1)) if count else full(shape, 0, x.dtype)
-    if kind == "mean" and not (x.is_fusable and count):
+    if kind == "mean" and not (x.is_fusable and all(sizes.at_least(x.shape[axis], 1) for axis in axes)):
         return reduce("sum", x, axes, keepdims) / count
     if count == 0:
         return full(shape, identity_of(kind, x.dtype), x.dtype)
+    x = x if kind == "mean" else _never_empty(x, axes, identity_of(kind, x.dtype))
 
     def fold(array: np.ndarray) -> np.ndarray:
         wide = array.astype("float64") if array.dtype.kind == "f" else array  # so that a long sum does not drift
@@ -337,5 +344,6 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     shape = batch + a.shape[-2:-1] + (b.shape[-1:] if b.rank > 1 else ())
     if depth == 0:
         return full(shape, 0, a.dtype)
+    left, right = _never_empty(left, [left.rank - 1], 0), _never_empty(right, [right.rank - 2], 0)
     product = derive(relax.op.matmul, [left, right], (*batch, left.shape[-2], right.shape[-1]), fold=np.matmul)
     return reshape(product, shape)

@@ -1,5 +1,7 @@
 """Small models with free dimensions. Each draws its inputs for any sizes, and ONNX Runtime says which it can take."""
 
+import sys
+
 import numpy as np
 from oracle import Net, assert_close, oracle
 
@@ -142,3 +144,11 @@ def check_feeds(session, model, feeds, tolerance=1e-4):
     for actual, expected in zip(session.run(None, feeds), oracle(model, feeds), strict=True):
         assert actual.dtype == expected.dtype
         assert_close(actual, expected, tolerance)
+
+
+if __name__ == "__main__":  # for use under Oclgrind
+    for name in sys.argv[2:] or ("convs", "depthwise", "pools", "pyramid", "attention"):
+        session = from_file(model := model_of(name), sys.argv[1])
+        for size in [(1, 1, 1), (2, 5, 7)]:
+            check_feeds(session, model, feeds_for(session, *size))
+    print("all models are right on", session.device.device_name)
