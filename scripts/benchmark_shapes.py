@@ -51,19 +51,22 @@ def open_session(engine: str, model: Any, threads: int) -> Any:
     return onnxruntime.InferenceSession(model, options)
 
 
-def feeds_for(session: Any, shape: Shape) -> dict[str, np.ndarray]:
-    return {session.get_inputs()[0].name: np.random.default_rng(0).standard_normal(shape, np.float32)}
+def feeds_for(session: Any, shape: Shape, seed: int = 0) -> dict[str, np.ndarray]:
+    return {session.get_inputs()[0].name: np.random.default_rng(seed).standard_normal(shape, np.float32)}
 
 
 def seconds(call: Callable[[], object], threads: int = 1) -> float:
-    time.sleep(0.1 * (threads > 1))  # until the other engine's threads stop spinning
+    if threads > 1:
+        time.sleep(0.1)  # until the other engine's threads stop spinning
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
 
 
-def by_turns(sessions: Sequence[Any], feeds: dict[str, np.ndarray], threads: int = 1) -> list[float]:
-    rounds = [[seconds(partial(session.run, None, feeds), threads) for session in sessions] for _ in range(15)]
+def by_turns(sessions: Sequence[Any], shape: Shape, threads: int = 1, **others: np.ndarray) -> list[float]:
+    """Each round has new data, or the branch predictor would learn to sort it."""
+    inputs = (feeds_for(sessions[0], shape, seed) | others for seed in range(21))
+    rounds = [[seconds(partial(x.run, None, feeds), threads) for x in sessions] for feeds in inputs]
     return list(np.median(rounds, axis=0))
 
 
@@ -99,7 +102,7 @@ def measure(model: Path, sizes: Sequence[range], arguments: argparse.Namespace, 
     for shape in different_shapes(sizes, arguments.shapes):
         own, theirs = (seconds(partial(x.run, None, feeds_for(x, shape)), threads) for x in (free, peer))
         ratios.append(theirs / own)
-    own, when_fixed = by_turns((free, fixed), feeds_for(free, middle), threads)
+    own, when_fixed = by_turns((free, fixed), middle, threads)
     row = [statistics.geometric_mean(ratios), when_fixed / own, compiling[0] / compiling[1]]
     if arguments.memory:
         shapes = different_shapes(sizes, 1000)
@@ -122,7 +125,7 @@ def time_top_k() -> None:
     print_row(*["---"] * 4)
     for length in (1000, 24_000, 1_000_000):
         for k in (1, 300, length):
-            times = by_turns(sessions, feeds_for(sessions[0], (length,)) | {"k": np.array([k])})
+            times = by_turns(sessions, (length,), k=np.array([k]))
             print_row(f"{length:,}", f"{k:,}", *(f"{x * 1e3:.3f}" for x in times))
 
 

@@ -18,7 +18,7 @@ from tvm_acl_fusion.schedules.cpu.rows import span_runs
 from tvm_acl_fusion.schedules.gpu import tiles as gpu_tiles
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR
 from tvm_acl_fusion.schedules.ops import MAX_ELEMENTS, Conv2d, ConvTranspose2d, Declined, MatMul, TensorInfo
-from tvm_acl_fusion.schedules.ops.dims import Size, typical
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
 from tvm_acl_fusion.schedules.ops.dots import DOTS, FLOAT32, TENSOR_CORE_DOTS, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, GpuTarget, Target
@@ -182,6 +182,12 @@ class Direct(_SingleGemm):
     def cpu_tiles(self, problem: Problem, target: CpuTarget) -> list[tuple[float, CpuTile]]:
         dot, row_length = k_packing.legal_dots(problem, target)[0], problem.output.shape[2]
         return cpu_costs.ranked(self.contraction(problem, dot), dot, target, row_length if _has_window(problem) else 0)
+
+    def cpu_cycles(self, problem: Problem, target: CpuTarget) -> float:
+        """Of a symbolic width, the first and the last span of each row read a padded copy, and take longer."""
+        cycles, tile = super().cpu_cycles(problem, target), self.default_config(problem, target)
+        width = problem.output.shape[2]
+        return cycles * (1 + 1.2 * min(tile.m0 / typical(width), 0.5)) if is_symbolic(width) else cycles
 
     def search_space(self, problem: Problem, target: Target) -> Iterable[GemmTile]:
         is_the_same_as_gemm = isinstance(problem.op, Conv2d) and not _has_window(problem)

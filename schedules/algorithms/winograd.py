@@ -33,6 +33,8 @@ from tvm_acl_fusion.schedules.ops.dots import FLOAT32, S16, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Config, Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import AVX512, CACHE_LINE, CpuTarget, GpuTarget, Target
 
+_HEADROOM = 4  # a symbolic image may well have so many times the typical pixels
+
 
 @dataclass(frozen=True)
 class WinogradConfig:
@@ -73,7 +75,8 @@ def scratch_bytes(problem: Problem, size: int) -> int:
 def cpu_transform_cycles(problem: Problem, size: int) -> float:
     """Both transforms are bound by memory, and take longer once their scratch tensors leave the caches."""
     scratch = scratch_bytes(problem, size)
-    return scratch / cpu_costs.WARM_BYTES_A_CYCLE * (3 if scratch > 4 * cpu_costs.L2_BYTES else 1)
+    is_cached = scratch * (_HEADROOM if problem.output.is_symbolic else 1) <= 4 * cpu_costs.L2_BYTES
+    return scratch / cpu_costs.WARM_BYTES_A_CYCLE * (1 if is_cached else 3)
 
 
 class Winograd(Algorithm):

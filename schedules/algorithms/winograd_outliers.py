@@ -114,11 +114,15 @@ def recompute_if_marked(
             k, r, s = (let(digit) for digit in unravel(term, (conv.k, 3, 3)))
             offset = column // panel * weights.info.strides[1] + ((3 * r + s) * conv.k + k) * panel + column % panel
             vector = let(codegen.load(weights, offset, outputs.lanes), "w")
-            for m, (i, j) in enumerate(itertools.product(range(math.isqrt(outputs.rows)), repeat=2)):
-                y, x = conv.height.source(top + i, r), conv.width.source(left + j, s)
-                exists = all_of(y >= 0, y < conv.height.size, x >= 0, x < conv.width.size)
-                pixel = codegen.load(source, pixel_offset(source.info, batch, y, x) + k * conv.k_stride, 1)
-                direct.accumulate(m, guarded(exists, pixel), [vector])
+            side, y, x = range(math.isqrt(outputs.rows)), conv.height.source(top, r), conv.width.source(left, s)
+            has_row, has_column = (
+                [let(all_of(start + i >= 0, start + i < axis.size)) for i in side]
+                for start, axis in ((y, conv.height), (x, conv.width))
+            )
+            starts = [let(pixel_offset(source.info, batch, y + i, x) + k * conv.k_stride, "start") for i in side]
+            for m, (i, j) in enumerate(itertools.product(side, repeat=2)):
+                pixel = codegen.load(source, starts[i] + j * source.info.strides[2], 1)
+                direct.accumulate(m, guarded(all_of(has_row[i], has_column[j]), pixel), [vector])
             direct.end_step(term)
         direct.finish()
         for m in range(outputs.rows):

@@ -115,7 +115,7 @@ def emit_input_transform(
         corner = [let(cell * size - axis.padding) for cell, axis in zip(cells, axes, strict=True)]
         exist = [
             [
-                within(start + i, axis.size, i - axis.padding, axis.highest(0) - _last(axis.outputs, size) + i)
+                let(within(start + i, axis.size, i - axis.padding, axis.highest(0) - _last(axis.outputs, size) + i))
                 for i in side
             ]
             for start, axis in zip(corner, axes, strict=True)
@@ -155,12 +155,14 @@ def emit_output_transform(
             corner = batch, top * size, left * size
             outliers.recompute_if_marked(codegen, Convolution(problem), tile, source, plain_weights, corner, column)
             results = [(i, j, tile[i * size + j, 0]) for j in range(size) for i in range(size)]
+        has_row, has_column = (
+            [i <= _last(extent, size) or let(cell * size + i < extent) for i in range(size)]
+            for cell, extent in ((top, height), (left, width))
+        )
+        starts = [let((batch * height + top * size + i) * width + left * size, "start") for i in range(size)]
         for i, j, value in results:
-            y, x = top * size + i, left * size + j
-            with when(all_of(i <= _last(height, size) or y < height, j <= _last(width, size) or x < width)):
-                writer.write(
-                    (batch * height + y) * width + x, column, numbers.result(value, problem, codegen.math), lanes
-                )
+            with when(all_of(has_row[i], has_column[j])):
+                writer.write(starts[i] + j, column, numbers.result(value, problem, codegen.math), lanes)
 
 
 @tir_kernel

@@ -13,8 +13,9 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, filled
+from tvm_acl_fusion.schedules.codegen.intrinsics import opaque
 from tvm_acl_fusion.schedules.ops import TensorInfo
-from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, to_tir, typical
+from tvm_acl_fusion.schedules.ops.dims import Size, is_annotated, is_symbolic, to_tir, typical
 
 _FEW_TILES = 4
 
@@ -28,6 +29,10 @@ def let(value: Expr, name: str = "v") -> Expr:
     value = to_tir(value)
     if isinstance(value, int | tuple | tirx.Var | tirx.IntImm | tirx.FloatImm):
         return value
+    if str(getattr(value.ty, "dtype", "")) in ("int32", "bool") and any(
+        map(is_annotated, tirx.analysis.undefined_vars(value))
+    ):
+        value = opaque(value)  # or the simplifier analyses it again at each use, to no gain
     return named(name, T.Bind(value))
 
 

@@ -1,5 +1,6 @@
 """Times each kernel inside the model, with the caches as the kernels before it left them."""
 
+import itertools
 import statistics
 import time
 from collections import Counter
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm
+from tvm.runtime.vm import VMInstrumentReturnKind
 
 from tvm_acl_fusion.runtime import tensors
 from tvm_acl_fusion.runtime.executor import ordered_feeds
@@ -53,23 +55,28 @@ def profile(model: LoadedModel, feeds: Mapping[str, Any], runs: int = 20) -> lis
 
 
 def _trace_cpu(vm: Any, arguments: list[Any], runs: int) -> list[Launches]:
-    """Records the VM's kernel calls once, and then replays and times them without the VM."""
-    calls = []
+    """Calls each kernel in the VM's place, to time it with the buffers that a run gives it."""
+    samples: list[Launches] = []
 
-    def record(function: Any, name: str, before: bool, result: Any, *operands: Any) -> int:
-        if before and not name.startswith(("vm.builtin.", "acl.", "shape_func", "compute_symbolic_expr")):
-            calls.append((str(name), function, operands))
-        return 0
+    def timed(function: Any, name: str, before: bool, result: Any, *operands: Any) -> int:
+        if not before or name.startswith(("vm.builtin.", "acl.", "shape_func", "compute_symbolic_expr")):
+            return VMInstrumentReturnKind.NO_OP
+        start = time.perf_counter_ns()
+        function(*operands)
+        samples[-1].append((str(name), start, time.perf_counter_ns()))
+        return VMInstrumentReturnKind.SKIP_RUN
 
-    vm.set_instrument(record)
-    vm["main"](*arguments)
-    samples: list[Launches] = [[] for _ in range(runs)]
-    for launches in samples:
-        for name, function, operands in calls:
-            start = time.perf_counter_ns()
-            function(*operands)
-            launches.append((name, start, time.perf_counter_ns()))
-    return samples
+    vm.set_instrument(timed)
+    for _ in range(runs):
+        samples.append([])
+        vm["main"](*arguments)
+    return [_back_to_back(launches) for launches in samples]
+
+
+def _back_to_back(launches: Launches) -> Launches:
+    """Without the time that the instrument takes between the kernels."""
+    ends = itertools.accumulate(end - start for _, start, end in launches)
+    return [(name, total - (end - start), total) for (name, start, end), total in zip(launches, ends, strict=True)]
 
 
 def chrome_trace(times: list[KernelTime]) -> dict[str, Any]:

@@ -43,10 +43,13 @@ class TensorSpec:
         return tuple(size if isinstance(size, int) else values[self.free_dimensions[axis]] for axis, size in sizes)
 
     def accepts(self, shape: Sequence[object]) -> bool:
-        if self.shape is None:
-            return True
-        pairs = zip(self.shape, shape, strict=False)
-        return len(shape) == len(self.shape) and all(not isinstance(own, int) or own == size for own, size in pairs)
+        return self.shape is None or (
+            len(shape) == len(self.shape) and [shape[axis] for axis in self._fixed] == [*self._fixed.values()]
+        )
+
+    @cached_property
+    def _fixed(self) -> dict[int, int]:
+        return {axis: size for axis, size in enumerate(self.shape or ()) if isinstance(size, int)}
 
     @property
     def shape_text(self) -> str:
