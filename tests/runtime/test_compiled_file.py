@@ -73,6 +73,15 @@ def test_a_newer_format_is_refused_by_name(saved):
         acl.InferenceSession(saved)
 
 
+def test_the_metadata_stays_with_the_model():
+    model, _ = residual_block()
+    model.producer_name = "pytorch"
+    model.metadata_props.add(key="character", value='層\n"')
+    for source in (model, acl.compile(model).to_bytes()):
+        metadata = acl.InferenceSession(source).get_modelmeta()
+        assert (metadata.producer_name, metadata.custom_metadata_map) == ("pytorch", {"character": '層\n"'})
+
+
 def test_a_failed_save_leaves_the_earlier_file(compiled, saved, monkeypatch):
     def full(descriptor):
         raise OSError(28, "No space left on device")

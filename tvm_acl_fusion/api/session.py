@@ -13,7 +13,7 @@ from tvm_acl_fusion.runtime.compiled import CompiledModel, is_compiled
 from tvm_acl_fusion.runtime.loaded import LoadedModel
 from tvm_acl_fusion.runtime.opencl.devices import find_device
 from tvm_acl_fusion.runtime.shape_errors import BrokenAssumption
-from tvm_acl_fusion.runtime.signature import TensorSpec
+from tvm_acl_fusion.runtime.signature import ModelMetadata, TensorSpec
 from tvm_acl_fusion.runtime.threads import thread_count
 
 if TYPE_CHECKING:
@@ -98,6 +98,9 @@ class InferenceSession:
 
     def get_outputs(self) -> list[TensorSpec]:
         return list(self._signature.outputs)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._signature.metadata
 
     @property
     def device(self) -> tvm.runtime.Device:

@@ -146,6 +146,7 @@ def import_model(model: onnx.ModelProto, shapes: Shapes | None = None, typical: 
             tuple(_output_spec(*pair, names) for pair in zip(declared.outputs, done.outputs, strict=True)),
             tuple(f"{check.node}: {check.message}" for check in checks),
             constant_inputs=tuple(spec.name for spec in overridable_inputs(model) if spec.name not in done.inputs),
+            metadata=declared.metadata,
         )
         try:
             module, halves, program = emit_module(done.region, list(done.inputs.values()), done.outputs + flags)

@@ -14,7 +14,7 @@ from tvm_acl_fusion.errors import InputError, ModelError
 from tvm_acl_fusion.frontend import dtypes
 from tvm_acl_fusion.frontend.limits import Refusal
 from tvm_acl_fusion.frontend.sizes import checked_shape
-from tvm_acl_fusion.runtime.signature import Signature, TensorSpec
+from tvm_acl_fusion.runtime.signature import ModelMetadata, Signature, TensorSpec
 
 Shapes = Mapping[str, Sequence[int | None]]
 
@@ -94,7 +94,23 @@ def signature(model: onnx.ModelProto, shapes: Shapes | None = None) -> Signature
     inputs = tuple(_declared(value, "input") for value in graph.input if value.name not in constants)
     if len({spec.name for spec in inputs}) < len(inputs):
         raise ModelError("the model is invalid: two of its inputs have the same name")
-    return Signature(with_shapes(inputs, shapes or {}), tuple(_declared(value, "output") for value in graph.output))
+    outputs = tuple(_declared(value, "output") for value in graph.output)
+    return Signature(with_shapes(inputs, shapes or {}), outputs, metadata=_metadata(model))
+
+
+def _metadata(model: onnx.ModelProto) -> ModelMetadata:
+    def text(value: str | bytes) -> str:  # protobuf gives bytes for a string that is no UTF-8
+        return value if isinstance(value, str) else value.decode(errors="replace")
+
+    return ModelMetadata(
+        producer_name=text(model.producer_name),
+        graph_name=text(model.graph.name),
+        graph_description=text(model.graph.doc_string),
+        domain=text(model.domain),
+        description=text(model.doc_string),
+        version=model.model_version,
+        custom_metadata_map={text(entry.key): text(entry.value) for entry in model.metadata_props},
+    )
 
 
 def _declared(value: onnx.ValueInfoProto, role: str) -> TensorSpec:

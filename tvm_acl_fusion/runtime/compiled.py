@@ -16,7 +16,7 @@ from tvm_acl_fusion.errors import ModelError
 from tvm_acl_fusion.hardware.features import Requirements
 from tvm_acl_fusion.runtime.executor import PrepackStep
 from tvm_acl_fusion.runtime.files import replacing
-from tvm_acl_fusion.runtime.signature import Signature, TensorSpec
+from tvm_acl_fusion.runtime.signature import ModelMetadata, Signature, TensorSpec
 
 FORMAT_VERSION = 3
 ELF_MAGIC = b"\x7fELF"
@@ -99,8 +99,9 @@ class CompiledModel:
                 outputs,
                 tuple(manifest.get("checks", ())),  # version 2 added these two
                 tuple(manifest.get("owned_outputs", ())),
-                manifest.get("is_dynamic", False),  # version 3 added these two
+                manifest.get("is_dynamic", False),  # version 3 added these three
                 tuple(manifest.get("constant_inputs", ())),
+                ModelMetadata(**manifest.get("metadata", {})),
             ),
             tuple(_from_fields(PrepackStep, step) for step in manifest["recipes"]),
             manifest["plan"],

@@ -67,6 +67,19 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class ModelMetadata:
+    """What a model says of itself, under ONNX Runtime's names."""
+
+    producer_name: str = ""
+    graph_name: str = ""
+    graph_description: str = ""
+    domain: str = ""
+    description: str = ""
+    version: int = 0
+    custom_metadata_map: dict[str, str] = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True)
 class Signature:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -74,3 +87,4 @@ class Signature:
     owned_outputs: tuple[int, ...] = ()  # outputs that share no memory with an input, a weight or each other
     is_dynamic: bool = False  # whether the sizes of its buffers vary between runs
     constant_inputs: tuple[str, ...] = ()  # inputs of the ONNX model whose initializers are compiled in
+    metadata: ModelMetadata = field(default_factory=ModelMetadata)
