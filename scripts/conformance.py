@@ -1,16 +1,18 @@
 """Runs ONNX's node cases through `acl.backend`, and writes the results into docs/operators.md.
 
 Each case runs as ONNX ships it; with its parameters (every input but the first) made constant, as they are in an
-exported model; and so again with the first input's dimensions free.
+exported model; and so again with the first input's dimensions free, unless the case expands an operator.
 The exit status is 1 if any result is wrong or any case crashes.
 """
 
 import argparse
+import functools
 import re
 import sys
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ from rich.progress import track
 import tvm_acl_fusion as acl
 from tvm_acl_fusion.backend import Backend
 from tvm_acl_fusion.frontend.table import OPERATORS
+from tvm_acl_fusion.hardware.cores import usable_cores
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 MARKER = "<!-- scripts/conformance.py writes the rest of this page. -->"
@@ -33,6 +36,7 @@ FAULTS = ("wrong", "crashed")
 FORMS = ("As shipped", "Parameters constant", "Dimensions free")
 
 
+@functools.cache
 def node_cases() -> list[TestCase]:
     with warnings.catch_warnings(action="ignore"):  # Some cases overflow on purpose.
         return collect_testcases(None)
@@ -92,6 +96,16 @@ def run_case(case: TestCase, target: str, form: str) -> tuple[str, str]:
     return "wrong", difference
 
 
+def _run_forms(index: int, target: str, forms: Sequence[str]) -> dict[str, tuple[str, str]]:
+    case, results = node_cases()[index], dict[str, tuple[str, str]]()
+    for form in forms:
+        if form == FORMS[1] and FORMS[0] in results and len(model_of(case).graph.input) <= 1:
+            results[form] = results[FORMS[0]]
+        elif form != FORMS[2] or "_expanded" not in case.name:
+            results[form] = run_case(case, target, form)
+    return results
+
+
 def _table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
     return "".join(f"| {' | '.join(map(str, row))} |\n" for row in [header, ["---"] * len(header), *rows])
 
@@ -110,7 +124,7 @@ def _report(cases: list[TestCase], outcomes: dict[tuple[str, str], str], target:
         shown = [f"`{name}`" + (f" ({', '.join(v)})" if v and v != ["0", "1"] else "") for name, v in allowed]
         return ", ".join(shown)
 
-    totals = {form: Counter(outcomes[case.name, form] for case in cases) for form in FORMS}
+    totals = {form: Counter(outcomes.get((case.name, form)) for case in cases) for form in FORMS}
     summary = [[form, *(totals[form][outcome] for outcome in OUTCOMES)] for form in FORMS]
     rows = [[op, attributes(op), len(names[op]), *(right(op, form) for form in FORMS[:2])] for op in sorted(OPERATORS)]
     missing = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain} - set(OPERATORS))
@@ -118,7 +132,8 @@ def _report(cases: list[TestCase], outcomes: dict[tuple[str, str], str], target:
         f"\n\n## Conformance\n\nThe {len(cases):,} node cases of onnx {onnx.__version__}, at their own tolerances, by "
         f"`python scripts/conformance.py --target {target} --write`.\n"
         "The parameters of a case are all its inputs but the first. With free dimensions they are constant too, and "
-        "the first input declares no size. *As reference* counts the cases whose stored "
+        "the first input declares no size; that row leaves out the cases that expand an operator into others. "
+        "*As reference* counts the cases whose stored "
         "values ONNX's own evaluator misses too, and whose result here is that evaluator's.\n\n"
         + _table(["", *map(str.capitalize, OUTCOMES)], summary)
         + "\n## Supported operators\n\nThe counts leave out the cases that expand an operator into others.\n\n"
@@ -139,19 +154,17 @@ def main() -> int:
     if arguments.write and arguments.form:
         parser.error("--write needs all the forms")
 
-    cases = [case for case in node_cases() if re.search(arguments.only, case.name)]
-    outcomes: dict[tuple[str, str], str] = {}
-    for case in track(cases, "Node cases"):
-        for form in arguments.form or FORMS:
-            if form == FORMS[1] and not arguments.form and len(model_of(case).graph.input) <= 1:
-                outcomes[case.name, form] = outcomes[case.name, FORMS[0]]
-                continue
-            outcome, reason = run_case(case, arguments.target, form)
-            outcomes[case.name, form] = outcome
-            if outcome in FAULTS or (reason and arguments.verbose):
-                print(f"{outcome}: {case.name} ({form.lower()}): {' '.join(reason.split())[:400]}", flush=True)
+    chosen = {i: case for i, case in enumerate(node_cases()) if re.search(arguments.only, case.name)}
+    cases, outcomes = list(chosen.values()), dict[tuple[str, str], str]()
+    run = functools.partial(_run_forms, target=arguments.target, forms=arguments.form or FORMS)
+    with ProcessPoolExecutor(usable_cores()) as pool:
+        for case, results in zip(cases, track(pool.map(run, chosen), "Node cases", len(cases)), strict=True):
+            for form, (outcome, reason) in results.items():
+                outcomes[case.name, form] = outcome
+                if outcome in FAULTS or (reason and arguments.verbose):
+                    print(f"{outcome}: {case.name} ({form.lower()}): {' '.join(reason.split())[:400]}", flush=True)
     for form in arguments.form or FORMS:
-        counts = Counter(outcomes[case.name, form] for case in cases)
+        counts = Counter(outcomes.get((case.name, form)) for case in cases)
         print(f"{form}: {', '.join(f'{counts[outcome]} {outcome}' for outcome in OUTCOMES)}")
     if arguments.write:
         PAGE.write_text(PAGE.read_text().partition(MARKER)[0] + MARKER + _report(cases, outcomes, arguments.target))

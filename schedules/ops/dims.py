@@ -66,7 +66,8 @@ class _Quotient:
         return self.dividend.value // self.divisor
 
     def __str__(self) -> str:
-        return f"({self.dividend})//{self.divisor}"
+        dividend = f"({self.dividend})" if len(self.dividend.terms) > 1 else self.dividend
+        return f"({dividend}//{self.divisor})"
 
 
 _Monomial = tuple[Symbol | _Quotient, ...]  # sorted by name; the constant term's is empty

@@ -61,9 +61,7 @@ def mobile_block(declared):
 
 
 def test_integers_give_what_a_fixed_build_gives(target):
-    model = quantized(mobile_block(None))
-    for axis, name in {0: "n", 2: "h", 3: "w"}.items():
-        model.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = name
+    model = with_free_dimensions(quantized(mobile_block(None)))
     compiled = acl.compile(model, target)
     session = acl.InferenceSession(compiled)
     for size in [(1, 5, 6), (2, 13, 22)]:
@@ -80,6 +78,23 @@ def test_integers_give_what_a_fixed_build_gives(target):
             np.testing.assert_allclose(actual, expected, rtol=0, atol=2.01 * step)
 
     for_all_sizes(check)
+
+
+def test_integer_convs_with_same_padding_stay_integer(target):
+    net = Net()
+    x = net.conv(net.input(1, 3, 8, 8), 3, 16)
+    model = quantized(net.model(net.Conv(x, net.random(8, 16, 3, 3), strides=[2, 2], auto_pad="SAME_UPPER")))
+    compiled = acl.compile(with_free_dimensions(model), target)
+    assert all(group["config"]["dot"] for group in compiled.plan["groups"] if "conv2d" in group["ops"])
+    session = acl.InferenceSession(compiled)
+    for size in [(1, 1, 2), (2, 13, 22)]:
+        check_feeds(session, model, feeds_for(session, *size), 0.02)
+
+
+def with_free_dimensions(model):
+    for axis, name in {0: "n", 2: "h", 3: "w"}.items():
+        model.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = name
+    return model
 
 
 def scales(model):

@@ -19,8 +19,7 @@ def cases():
     return by_operator
 
 
-# These have cases only with a first input that must be constant.
-@pytest.mark.parametrize("operator", sorted(set(OPERATORS) - {"ConstantOfShape", "Loop", "NonZero", "Range"}))
+@pytest.mark.parametrize("operator", sorted(OPERATORS))
 def test_first_accepted_case_is_right(operator, cases):
     outcomes = (SCRIPT["run_case"](case, "cpu", "Parameters constant") for case in cases[operator])
     assert next((outcome for outcome in outcomes if outcome[0] != "refused"), "all refused") == ("right", "")

@@ -9,8 +9,9 @@ from tvm_acl_fusion.frontend import sizes
 from tvm_acl_fusion.frontend.limits import MAX_ELEMENTS, require
 from tvm_acl_fusion.frontend.node import OnnxNode
 from tvm_acl_fusion.frontend.primitives import pad
+from tvm_acl_fusion.frontend.quantized import centred
 from tvm_acl_fusion.frontend.sizes import checked_shape
-from tvm_acl_fusion.frontend.tensor import Tensor
+from tvm_acl_fusion.frontend.tensor import Tensor, constant
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic
 from tvm_acl_fusion.schedules.ops.operators import window_positions
 
@@ -87,7 +88,11 @@ def with_fixed_padding(x: Tensor, window: Sequence[Slide], value: Tensor | None 
     """With a stride, SAME padding varies with a free size. Kernels take only fixed padding, so the input is padded."""
     if not any(is_symbolic(slide.begin, slide.end) for slide in window):
         return x, list(window)
-    x = pad(x, [(0, 0), (0, 0), *((slide.begin, slide.end) for slide in window)], value)
+    widths = [(0, 0), (0, 0), *((slide.begin, slide.end) for slide in window)]
+    if (origin := x.centred) and value is None:  # the 8-bit tensor is padded, so that the conv still reads integers
+        x = centred(pad(origin.source, widths, constant(origin.zero, origin.source.dtype)), origin.zero)
+    else:
+        x = pad(x, widths, value)
     return x, [replace(slide, size=size, begin=0, end=0) for slide, size in zip(window, x.shape[2:], strict=True)]
 
 
