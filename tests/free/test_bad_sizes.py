@@ -121,6 +121,12 @@ def test_the_hint_is_a_shape_that_fits():
         acl.compile(net.model(net.Squeeze(flat)))
 
 
+def test_a_volume_too_large_at_the_default_typical_size_still_runs():
+    net = Net()
+    model = net.model(net.Squeeze(net.Neg(net.input(1, 2, 3, 4, 5, declared=list("abcde")))))
+    check_feeds(acl.InferenceSession(model), model, net.feeds)
+
+
 def test_an_input_with_an_initializer_may_be_fed(target):
     model, feeds = residual_block(declared=["N", 3, "H", "W"])
     weights = model.graph.initializer[0]

@@ -96,7 +96,7 @@ def _with_hint(cause: NeedsFixedShapes, model: onnx.ModelProto, specs: Sequence[
         shapes = {spec.name: spec.shape_at(values) for spec in free}
         try:
             _Conversion(model, with_shapes(specs, shapes), {})
-        except ModelError as error:
+        except (ModelError, InputError) as error:  # a size may be past the limit, too
             if cause.may_be_invalid and str(cause) in str(error):
                 return error
         else:
