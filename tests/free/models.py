@@ -101,6 +101,14 @@ def shape_arithmetic(net):
     return net.Add(y, net.Expand(net.Cast(columns, to=1), net.Shape(y))), net.Mod(size, np.int64(3)), net.Size(y)
 
 
+def doubled_reductions(net):
+    """Reductions whose sizes are multiples of a free dimension, but not of a vector."""
+    x = net.Tile(image(net, 3), ints(1, 1, 3, 2))
+    sums = [net.ReduceSum(x, ints(axis)) for axis in (1, 2, 3)]
+    cubic = net.Resize(x, "", np.float32([1, 1, 2, 2]), mode="cubic")
+    return *sums, net.ReduceMax(x, axes=[1]), net.Softmax(x), net.Softmax(x, axis=1), cubic
+
+
 def recurrent(net):
     x = net.Reshape(net.Transpose(image(net, 4), perm=[3, 0, 2, 1]), ints(0, -1, 4))
     weights = net.random(2, 20, 4), net.random(2, 20, 5, scale=0.3)
@@ -119,6 +127,7 @@ MODELS = {
         attention,
         movement,
         shape_arithmetic,
+        doubled_reductions,
         recurrent,
     )
 }
@@ -147,7 +156,7 @@ def check_feeds(session, model, feeds, tolerance=1e-4):
 
 
 if __name__ == "__main__":  # for use under Oclgrind
-    for name in sys.argv[2:] or ("convs", "depthwise", "pools", "pyramid", "attention"):
+    for name in sys.argv[2:] or ("convs", "depthwise", "pools", "pyramid", "attention", "doubled_reductions"):
         session = from_file(model := model_of(name), sys.argv[1])
         for size in [(1, 1, 1), (2, 5, 7)]:
             check_feeds(session, model, feeds_for(session, *size))

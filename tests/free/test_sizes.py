@@ -7,13 +7,16 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import tvm_ffi
 from free.models import MODELS, check_feeds, feeds_for, from_file, image, model_of
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from oracle import Net, assert_close, groups, oracle, residual_block
 from quantizing import quantized
+from tvm import tirx
 
 import tvm_acl_fusion as acl
+from tvm_acl_fusion.compiler import objects, tir_passes
 from tvm_acl_fusion.hardware import features
 
 SIDES = st.integers(1, 9) | st.integers(1, 40)
@@ -119,6 +122,22 @@ def test_free_dimensions_fuse_as_fixed_ones_do(target):
     model = model_of("convs")
     free, fixed = (acl.compile(model, target, shapes).plan for shapes in (None, {"x": [1, 3, 224, 224]}))
     assert groups(free) == groups(fixed)
+
+
+def test_accumulators_take_a_tile_of_memory(target, monkeypatch):
+    sizes, lower = [], tir_passes._lower_blocks
+
+    def record(function):
+        function = lower(function)
+        tvm_ffi.structural_walk(function.body, (tirx.AllocBuffer, lambda x: sizes.extend(x.buffer.shape)))
+        return function
+
+    monkeypatch.setenv("TVM_ACL_FUSION_CACHE", "/dev/null/none")
+    monkeypatch.setattr(objects, "_MAX_WORKERS", 0)
+    monkeypatch.setattr(tir_passes, "_lower_blocks", record)
+    acl.compile(model_of("doubled_reductions"), target)
+    assert 0 < max(int(size) for size in sizes if isinstance(size, tirx.IntImm)) <= 4096
+    assert all(isinstance(size, tirx.IntImm) or "Select" not in str(size) for size in sizes)
 
 
 def test_shapes_fix_some_dimensions(target):

@@ -1,6 +1,7 @@
 """The passes that take scheduled functions to code: TVM's own, less those that we do not need or cannot trust."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm
@@ -9,7 +10,7 @@ from tvm import ir, s_tir, sym, tirx
 from tvm.s_tir import pipeline as stock
 
 from tvm_acl_fusion.compiler.summation import compensate_long_sums
-from tvm_acl_fusion.schedules.codegen.intrinsics import through_the_stack
+from tvm_acl_fusion.schedules.codegen.intrinsics import is_opaque, opaque, through_the_stack
 from tvm_acl_fusion.schedules.gpu.library import convert_halves, link
 from tvm_acl_fusion.schedules.ops.dims import is_annotated
 
@@ -24,6 +25,35 @@ def _flatten_buffers(function: tirx.PrimFunc) -> tirx.PrimFunc:
     flat = tirx.transform.FlattenBuffer()(tvm.IRModule({"main": function.with_body(pair)}))["main"]
     *declarations, pair = tirx.stmt_list(flat.body)
     return flat.with_body(tirx.stmt_seq(*declarations, pair.body.body))
+
+
+def _with_root_buffers(function: tirx.PrimFunc, buffers: Sequence[Any]) -> tirx.PrimFunc:
+    root = function.body.block
+    block = s_tir.SBlock([], root.reads, root.writes, root.name_hint, root.body, None, buffers, root.match_buffers)
+    return function.with_body(s_tir.SBlockRealize([], True, block))
+
+
+def _with_predicates(function: tirx.PrimFunc, change: Callable[[Any], Any]) -> tirx.PrimFunc:
+    def rewrite(realize: s_tir.SBlockRealize) -> s_tir.SBlockRealize:
+        return s_tir.SBlockRealize(realize.iter_values, change(realize.predicate), realize.block)
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (s_tir.SBlockRealize, rewrite)))
+
+
+def _compact_buffers(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM's pass, kept from what it gets wrong for symbolic sizes.
+
+    Given a bounds check, it takes the largest integer for the size of a tile. And it enlarges whole tensors.
+    """
+    compact = s_tir.transform.CompactBufferAllocation
+    if not any(map(is_annotated, function.params)):
+        return compact()(tvm.IRModule({"main": function}))["main"]
+    whole = list(function.body.block.alloc_buffers)
+    hidden = _with_predicates(
+        _with_root_buffers(function, []), lambda x: x if isinstance(x, tirx.IntImm) else opaque(x)
+    )
+    compacted = compact(is_strict=False)(tvm.IRModule({"main": hidden}))["main"]
+    return _with_root_buffers(_with_predicates(compacted, lambda x: x.args[0] if is_opaque(x) else x), whole)
 
 
 def _split_ragged_vector(loop: tirx.For) -> Any:
@@ -73,7 +103,7 @@ def _lower_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:
             blocks.PlanAndUpdateBufferAllocationLocation(),
             blocks.ConvertBlocksToOpaque(),
             blocks.LiftThreadBinding(),
-            blocks.CompactBufferAllocation(),
+            tirx.transform.Apply(_compact_buffers),
         ),
         *(blocks.UnifyThreadBinding(), blocks.LowerMatchBuffer(), blocks.StmtSimplify(), blocks.LowerOpaqueBlock()),
     ]
