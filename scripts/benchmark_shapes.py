@@ -82,7 +82,7 @@ def compile_seconds(model: Path, shape: Shape | None, output: Path) -> float:
 
     from tvm_acl_fusion import compile
 
-    shapes = shape and {onnx.load(model).graph.input[0].name: shape}
+    shapes = {onnx.load(model).graph.input[0].name: shape} if shape else None
     return seconds(lambda: compile(model, "cpu", shapes).save(output))
 
 
@@ -139,7 +139,7 @@ def main() -> None:
     arguments = parser.parse_args()
     header = ["Model", "Speed over ONNX Runtime", "Speed over the fixed build", "Compile time over the fixed build"]
     header += ["Memory over ONNX Runtime"] * arguments.memory
-    rows = []
+    rows: list[list[float]] = []
     for model, sizes in arguments.models:
         if not rows:
             print_row(*header)

@@ -60,8 +60,8 @@ class _Binder:
         Relax would simplify these expressions as if no symbol could be negative.
         """
         given, defined = set(self._known), {}
-        for symbol, value, operands in self._definitions:
-            if operands <= self._known:
+        for symbol, value, needed in self._definitions:
+            if needed <= self._known:
                 defined[symbol] = value
                 self._known.add(symbol)
         checks = [check for check, operands in self._checks if operands <= self._known]
