@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm_acl_fusion.errors import InputError
 
-LIMITS = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}  # of the largest output
+LIMITS = {"fp32": 1e-4, "fp16": 1e-2, "fp16-fast": 5e-2, "bf16": 5e-2}  # of the largest output
 
 
 def check_precision(precision: str | None) -> None:

@@ -18,12 +18,12 @@ class Dot:
     @property
     def pack(self) -> int:
         """The number of values in a word."""
-        return 4 // TensorInfo((), self.source).nbytes
+        return 4 // TensorInfo((), self.source).nbytes if self.is_packed else 1
 
     @property
     def is_packed(self) -> bool:
         """Whether the micro-kernel reads its operands as int32 words."""
-        return self != FLOAT32
+        return self not in (FLOAT32, FLOAT16)
 
     def packed_k(self, k: int) -> int:
         """The number of words that hold `k` values, rounded up to whole vectors."""
@@ -31,6 +31,7 @@ class Dot:
 
 
 FLOAT32 = Dot("", "float32", "float32", "float32")  # an FMA
+FLOAT16 = Dot("f16", "float16", "float16", "float16")  # an FMA whose partial sums move to float32 every few steps
 U8S8 = Dot("u8s8", "uint8", "int8", "int32")
 S8S8 = Dot("s8s8", "int8", "int8", "int32")
 S16 = Dot("s16", "int16", "int16", "int32")  # exact on any device, for any zero point of the weights
@@ -39,4 +40,4 @@ MMA = Dot("mma", "float16", "float16", "float32", 4)  # NVIDIA's tensor cores
 MMA_TF32 = Dot("mma_tf32", "float32", "float32", "float32", 4)  # with the precision of float16 and the range of float32
 
 TENSOR_CORE_DOTS = (MMA, MMA_TF32)
-DOTS = {dot.name: dot for dot in (FLOAT32, U8S8, S8S8, S16, BF16, *TENSOR_CORE_DOTS)}
+DOTS = {dot.name: dot for dot in (FLOAT32, FLOAT16, U8S8, S8S8, S16, BF16, *TENSOR_CORE_DOTS)}

@@ -22,6 +22,7 @@ class Problem:
     op: Operator | None
     inputs: tuple[TensorInfo, ...]
     output: TensorInfo
+    half_arithmetic: bool = False  # whether it may multiply and add in float16
 
     def at_typical_size(self) -> "Problem":
         return map_leaves(self, lambda x: typical(x) if isinstance(x, Dim) else x)

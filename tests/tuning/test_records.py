@@ -201,7 +201,7 @@ def test_writers_do_not_mix_their_lines(path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (VERSION_1 + '{"version": 2}\n', r"line 3 of .*r\.jsonl has format version 2.*upgrade tvm-acl-fusion"),
+        (VERSION_1 + '{"version": 3}\n', r"line 3 of .*r\.jsonl has format version 3.*upgrade tvm-acl-fusion"),
         ("\nmy notes\n", "line 2 of .* is not a tuning record"),
         ('{"version": 1, "status": "kept"}\n', "not a tuning record"),
         ("[1, 2]\n", "not a tuning record"),

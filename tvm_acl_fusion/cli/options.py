@@ -25,7 +25,9 @@ TypicalShape = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME:1x3x640x640", help="The shape to choose tiles for, if sizes stay free."),
 ]
-Precision = Annotated[str | None, typer.Option(metavar="NAME", help="fp32, fp16 or bf16. Default: the model's own.")]
+Precision = Annotated[
+    str | None, typer.Option(metavar="NAME", help="fp32, fp16, fp16-fast or bf16. Default: the model's own.")
+]
 Threads = Annotated[
     int | None, typer.Option(metavar="N", help="CPU threads. Default: the big cores, within the CPU quota.")
 ]

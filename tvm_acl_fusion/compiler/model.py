@@ -133,7 +133,7 @@ def compile(
 
     `shapes` fixes free dimensions, but for those that it gives as None or -1. The rest stay free, with tiles that are
     chosen for `typical_shapes`. `records` is a file that `tune` wrote.
-    `precision` is fp32, fp16 or bf16; by default no tensor is narrower than the model declares it.
+    `precision` is fp32, fp16, fp16-fast or bf16; by default no tensor is narrower than the model declares it.
     `host` names the CPU beside a GPU, and `device` is the OpenCL device whose tiles the target `opencl` takes.
     `progress` is called with the name of each step.
     """

@@ -9,6 +9,7 @@ from tvm_acl_fusion.hardware.description import Hardware
 from tvm_acl_fusion.precision import check_precision
 from tvm_acl_fusion.records.database import BestConfigs, load_best_configs
 from tvm_acl_fusion.records.record_file import RecordsPath
+from tvm_acl_fusion.schedules.ops.dots import FLOAT16
 
 Progress = Callable[[str], object]
 
@@ -43,5 +44,7 @@ def resolve_options(
     """Checks and resolves the arguments that the public entry points share."""
     check_precision(precision)
     machine = resolve(target, host, device, hardware)
+    if precision == "fp16-fast" and FLOAT16 not in machine.device_spec.dots:
+        precision = "fp16"
     best_configs = load_best_configs(records, machine.name, machine.device, machine.device_spec)
     return Options(machine, precision, best_configs, typical_shapes or None, progress=progress)

@@ -20,6 +20,7 @@ class OperatorGraph:
     choice: Choice | None = None  # set by `select_algorithms`
     tuned: bool = False  # whether a tuning record gave the choice
     forced_method: str | None = None
+    half_arithmetic: bool = False  # set by `choose_half_types`
 
     @property
     def root(self) -> Node:
@@ -50,7 +51,8 @@ class OperatorGraph:
     def problem(self, tensors: Mapping[str, TensorInfo]) -> Problem:
         if not self.root.op.is_complex:
             return Problem(None, (), tensors[self.root.output])
-        return Problem(self.root.op, tuple(tensors[name] for name in self.root.tensors), tensors[self.root.output])
+        inputs = tuple(tensors[name] for name in self.root.tensors)
+        return Problem(self.root.op, inputs, tensors[self.root.output], self.half_arithmetic)
 
     def check(self, node: Node, tensors: Mapping[str, TensorInfo]) -> TensorInfo | Declined:
         """Returns the output of `node` if it may be appended to this graph, or else the rule that it breaks."""

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
+from typing import TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -27,10 +28,10 @@ from tvm_acl_fusion.schedules.ops import (
     Reduce,
     TensorInfo,
 )
-from tvm_acl_fusion.schedules.ops.dots import BF16
+from tvm_acl_fusion.schedules.ops.dots import BF16, FLOAT16
 from tvm_acl_fusion.schedules.ops.targets import Target
 
-_HALVES = {"fp16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
+_HALVES = {"fp16": np.dtype(np.float16), "fp16-fast": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
 
 
 class _Editor:
@@ -160,6 +161,10 @@ def _needs_float32(graph: FusedGraph, group: OperatorGraph, half: np.dtype) -> b
     return not all(value <= float(limits.max) for value in largest.values())
 
 
+def _has_float_weights(step: OperatorGraph | Fallback, editor: _Editor) -> TypeGuard[OperatorGraph]:
+    return isinstance(step, OperatorGraph) and step.root.op.has_weights and not step.is_quantized(editor.tensors)
+
+
 def choose_half_types(
     graph: FusedGraph, target: Target, precision: str | None, declared: Collection[Expr] | None
 ) -> FusedGraph:
@@ -195,4 +200,9 @@ def choose_half_types(
             is_only_reduced = all(isinstance(node.op, Reduce) for _, node in editor.readers(buffer))
             if editor.is_free(buffer) and not is_only_reduced and (declared is None or buffer.value in declared):
                 editor.redirect(buffer, buffer, half.name)
+    if precision == "fp16-fast" and FLOAT16 in target.dots:
+        editor.steps = [
+            replace(step, half_arithmetic=True) if _has_float_weights(step, editor) and step.root not in wide else step
+            for step in editor.steps
+        ]
     return editor.finish()

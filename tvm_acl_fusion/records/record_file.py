@@ -21,7 +21,7 @@ from tvm_acl_fusion.schedules.ops.kernel import Problem
 from tvm_acl_fusion.schedules.ops.targets import Target
 from tvm_acl_fusion.schedules.registry import Choice, parse_choice
 
-VERSION = 1
+VERSION = 2
 
 RecordsPath = str | os.PathLike[str]
 
@@ -56,7 +56,8 @@ def key_of(problems: Sequence[Problem]) -> str:
             return {}
         inputs = [replace(info, quantization=None) for info in problem.inputs]
         layout = {name: value for name, value in _plain(inputs[0]).items() if name not in ("shape", "dtype")}
-        return {"op": problem.op.name, "inputs": list(map(str, inputs)), **layout, **_plain(problem.op)}
+        arithmetic = {"half_arithmetic": True} if problem.half_arithmetic else {}
+        return {"op": problem.op.name, "inputs": list(map(str, inputs)), **layout, **_plain(problem.op), **arithmetic}
 
     return _canonical([describe(problem.at_typical_size()) for problem in problems])
 
@@ -105,7 +106,7 @@ def _parse(line: str, where: str) -> Record | None:
                     f"{where} has format version {version}, and this release reads up to {VERSION}; "
                     "upgrade tvm-acl-fusion"
                 )
-            case {"version": 1, "problems": list(problems), "choices": list(choices), **others}:
+            case {"version": 1 | 2, "problems": list(problems), "choices": list(choices), **others}:
                 keys = {"problems": _canonical(problems), "choices": _canonical(choices)}
                 record = msgspec.convert(others | keys, Record)
                 if record.ratio or record.status in (Status.FAILED, Status.WITHDRAWN):
