@@ -26,7 +26,7 @@ function(add_runtime_library name folder)
   install(TARGETS ${name} LIBRARY DESTINATION ${folder})
 endfunction()
 
-add_runtime_library(acl_opencl tvm_acl_fusion/runtime/opencl driver.cc device_api.cc program.cc module.cc)
+add_runtime_library(acl_opencl tvm_acl_fusion/runtime/opencl driver.cc device_api.cc images.cc program.cc module.cc)
 target_compile_definitions(acl_opencl PRIVATE ACL_BUILT_FOR="${BUILT_FOR}")
 add_runtime_library(acl_threads tvm_acl_fusion/runtime thread_pool.cc)
 add_runtime_library(acl_builtins tvm_acl_fusion/runtime builtins.cc)

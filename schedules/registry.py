@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Launch, Plan
 from tvm_acl_fusion.schedules.algorithms.concat import ConcatCopy
 from tvm_acl_fusion.schedules.algorithms.depthwise import Depthwise
+from tvm_acl_fusion.schedules.algorithms.depthwise_mobile import MobileDepthwise
 from tvm_acl_fusion.schedules.algorithms.elementwise import ElementwiseLoop
 from tvm_acl_fusion.schedules.algorithms.gemm import Direct, Gemm, Indirect
 from tvm_acl_fusion.schedules.algorithms.norm import RowLayerNorm, RowSoftmax
@@ -29,6 +30,7 @@ ALGORITHMS: list[Algorithm] = [
     BandedWinograd(),
     OnTheFlyWinograd(),
     Depthwise(),
+    MobileDepthwise(),
     WindowPool(),
     AxisReduction(),
     Interpolation(),
@@ -41,7 +43,7 @@ CONV_METHODS = tuple(dict.fromkeys(algorithm.method for algorithm in ALGORITHMS 
 
 # Tuning records and `explain` give every config of a target the same flat fields. These are their defaults.
 _CPU_FIELDS = {"m0": 0, "n0": 0, "block": 1, "patch": 0, "band": 0, "plain_weights": False, "dot": ""}
-_GPU_FIELDS = {"m0": 0, "n0": 0, "k0": 1, "threads": (1, 1, 1), "staged": False, "patch": 0, "dot": ""}
+_GPU_FIELDS = {"m0": 0, "n0": 0, "k0": 1, "threads": (1, 1, 1), "staged": False, "patch": 0, "dot": "", "image": False}
 
 
 def default_fields(target: Target) -> Mapping[str, Any]:
@@ -110,7 +112,7 @@ def _is_valid(name: str, value: Any, default: Any) -> bool:
     if type(value) is not type(default):
         return False
     return (
-        value in DOTS if name == "dot" else value >= (0 if name in ("patch", "band", "staged", "plain_weights") else 1)
+        value in DOTS if name == "dot" else value >= (0 if isinstance(value, bool) or name in ("patch", "band") else 1)
     )
 
 

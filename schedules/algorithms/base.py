@@ -15,6 +15,7 @@ from tvm_acl_fusion.schedules.codegen.compute import Element, define
 from tvm_acl_fusion.schedules.codegen.scalars import with_scalars
 from tvm_acl_fusion.schedules.cpu.backend import CpuCodegen
 from tvm_acl_fusion.schedules.gpu.backend import GpuCodegen
+from tvm_acl_fusion.schedules.gpu.mobile.backend import MobileCodegen
 from tvm_acl_fusion.schedules.ops import Declined, Epilogue, TensorInfo
 from tvm_acl_fusion.schedules.ops.kernel import Config, Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, Target
@@ -23,7 +24,9 @@ Emitter = Callable[[Kernel, Target], tirx.PrimFunc]
 
 
 def codegen_for(target: Target, kernel: Kernel | None = None) -> Codegen:
-    return CpuCodegen.for_kernel(target, kernel) if isinstance(target, CpuTarget) else GpuCodegen(target)
+    if isinstance(target, CpuTarget):
+        return CpuCodegen.for_kernel(target, kernel)
+    return GpuCodegen(target) if target.local_memory else MobileCodegen(target)
 
 
 def tir_kernel(body: Callable[..., None]) -> Emitter:

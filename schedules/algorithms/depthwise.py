@@ -15,6 +15,7 @@ from typing import Any
 from tvm import tirx
 
 from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel, tir_kernel
+from tvm_acl_fusion.schedules.algorithms.depthwise_mobile import MobileDepthwise
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter, Point
 from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, let, when
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder
@@ -109,9 +110,6 @@ def _cpu_config(problem: Problem, target: CpuTarget) -> DepthwiseConfig:
 def _gpu_config(problem: Problem, target: GpuTarget) -> DepthwiseConfig:
     (source, weights), widest = problem.inputs, _widest_gpu_vector(problem)
     shares_pixels = window_axes(problem)[1].stride == 1 and 2 <= weights.shape[2] <= 8
-    if not target.local_memory:
-        pixels = 4 if source.dtype == "float16" else 2
-        return DepthwiseConfig(pixels if shares_pixels else 1, widest)
     if typical(problem.output.size) < 32 * target.cores * target.work_group:  # occupancy matters more than reuse
         return DepthwiseConfig(2, 1)
     pixels = 4 if problem.output.shape[2] % 7 else 7
@@ -120,6 +118,9 @@ def _gpu_config(problem: Problem, target: GpuTarget) -> DepthwiseConfig:
 
 class Depthwise(Algorithm):
     operators = (DepthwiseConv2d,)
+
+    def check(self, problem: Problem, target: Target | None) -> Declined | None:
+        return None if MobileDepthwise().check(problem, target) else Declined("this GPU has a loop nest of its own")
 
     def default_config(self, problem: Problem, target: Target) -> DepthwiseConfig:
         return _cpu_config(problem, target) if isinstance(target, CpuTarget) else _gpu_config(problem, target)

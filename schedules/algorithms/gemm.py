@@ -64,7 +64,7 @@ def tiles_from(fields: Mapping[str, Any], target: Target) -> list[GemmTile]:
     m0, n0, dot = fields["m0"], fields["n0"], DOTS[fields["dot"]]
     if isinstance(target, CpuTarget):
         return [CpuTile(m0, n0, fields["block"], dot)]
-    return [kind(m0, n0, fields["k0"], fields["threads"], dot) for kind in gpu_tiles.classes_for(dot)]
+    return [*gpu_tiles.from_fields(fields, target)]
 
 
 def check_auxiliary_size(method: str, elements: Size) -> Declined | None:
@@ -104,8 +104,7 @@ class _SingleGemm(Algorithm):
         dot = k_packing.legal_dots(problem, target)[0]
         if dot in TENSOR_CORE_DOTS and not self._repays_tensor_cores(problem, dot, target):
             dot = FLOAT32
-        is_half = problem.inputs[1].dtype == "float16"
-        return gpu_tiles.default(self.contraction(problem, dot), dot, target, is_half, isinstance(self, Indirect))
+        return gpu_tiles.default(self.contraction(problem, dot), dot, target)
 
     def _repays_tensor_cores(self, problem: Problem, dot: Dot, target: GpuTarget) -> bool:
         """They are worth a kernel that K-packs the source only in a large layer."""
@@ -143,6 +142,10 @@ class _SingleGemm(Algorithm):
     def plan_indirection(self, plan: Plan, tile: GemmTile) -> dict[str, Operand]:
         return {}
 
+    def _gpu_needs_zero_row(self, problem: Problem, tile: GemmTile) -> bool:
+        gemm = self.contraction(problem, tile.dot)
+        return gpu_tiles.needs_zero_row(tile, problem.op, gemm, isinstance(self, Indirect))
+
     def plan(self, plan: Plan, config: GemmTile) -> None:
         problem, dot, weights = plan.problem, config.dot, {"weights": plan.inputs[1]}
         gemm = contraction_of(k_packing.k_packed(problem, dot))
@@ -152,7 +155,8 @@ class _SingleGemm(Algorithm):
         panels = plan.add(packing.pack_weights, weights, packed, dot, packing.weights_only(problem))
         operands = {"source": self.plan_source(plan, config), "weights": panels, **self.plan_indirection(plan, config)}
         # A CPU's inner loop has no bounds checks, so a row that is found by pointer points to zeros in the padding.
-        if isinstance(config, CpuTile) and (isinstance(self, Indirect) or isinstance(problem.op, ConvTranspose2d)):
+        by_pointer = isinstance(self, Indirect) or isinstance(problem.op, ConvTranspose2d)
+        if (isinstance(config, CpuTile) and by_pointer) or self._gpu_needs_zero_row(problem, config):
             zeros = replace(self._source_element(problem, dot), shape=(gemm.k * dot.pack,))
             operands["zero_row"] = plan.add(packing.zero_row, {}, zeros, problem=Problem(None, (), zeros))
         if k_packing.zero_point(problem, dot):

@@ -27,6 +27,7 @@ from tvm_acl_fusion.schedules.codegen.k_packing import is_integer
 from tvm_acl_fusion.schedules.cpu import cost_model as cpu_costs
 from tvm_acl_fusion.schedules.cpu.gemm import CpuTile
 from tvm_acl_fusion.schedules.gpu import tiles as gpu_tiles
+from tvm_acl_fusion.schedules.gpu.mobile import tiles as mobile_tiles
 from tvm_acl_fusion.schedules.ops import Conv2d, Declined, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import typical
 from tvm_acl_fusion.schedules.ops.dots import FLOAT32, S16, Dot
@@ -106,7 +107,10 @@ class Winograd(Algorithm):
         if isinstance(target, CpuTarget):
             return conv.k_stride == 1
         # Transformed float16 weights would take eight times the bytes.
-        return conv.k >= 8 and conv.n > 8 and problem.inputs[1].dtype != "float16"
+        if conv.k < 8 or conv.n <= 8 or problem.inputs[1].dtype == "float16":
+            return False
+        direct = mobile_tiles.cycles(conv.flops // 2, problem.inputs[1].nbytes, target)
+        return bool(target.local_memory) or _mobile_cycles(problem, _gpu_tile_size(problem, target), target) < direct
 
     def cpu_configs(self, problem: Problem, size: int, target: CpuTarget) -> list[tuple[float, Config]]:
         """Configs for one tile size, with their cycles, the fastest first."""
@@ -124,7 +128,7 @@ class Winograd(Algorithm):
             return min((cycles for cycles, _ in self._ranked_on_cpu(problem, target)), default=math.inf)
         if not target.local_memory:
             return 0
-        gemm = batched_gemm(problem, _gpu_tile_size(problem))
+        gemm = batched_gemm(problem, _gpu_tile_size(problem, target))
         # The two transforms overlap in part, so they count as one launch.
         transforms = gpu_tiles.launch_cycles([problem.inputs[0], *gemm.inputs, gemm.output, problem.output], target)
         return gpu_tiles.cycles(MatrixProduct(gemm), target) + transforms
@@ -132,7 +136,7 @@ class Winograd(Algorithm):
     def default_config(self, problem: Problem, target: Target) -> Config:
         if isinstance(target, CpuTarget):
             return next((config for _, config in self._ranked_on_cpu(problem, target)), None)
-        size = _gpu_tile_size(problem)
+        size = _gpu_tile_size(problem, target)
         return WinogradConfig(size, gpu_tiles.default(MatrixProduct(batched_gemm(problem, size)), FLOAT32, target))
 
     def search_space(self, problem: Problem, target: Target) -> Iterable[Config]:
@@ -176,5 +180,14 @@ class Winograd(Algorithm):
         plan.finish(winograd_output, {"products": products, **for_outliers}, size, label="winograd_output")
 
 
-def _gpu_tile_size(problem: Problem) -> int:
+def _mobile_cycles(problem: Problem, size: int, target: GpuTarget) -> float:
+    """The scratch tensors are written and read again. The transforms' own arithmetic hides behind that."""
+    gemm = batched_gemm(problem, size)
+    traffic = gemm.inputs[1].nbytes + 2 * scratch_bytes(problem, size)
+    return mobile_tiles.cycles(MatrixProduct(gemm).flops // 2, traffic, target)
+
+
+def _gpu_tile_size(problem: Problem, target: GpuTarget) -> int:
+    if not target.local_memory:
+        return min((4, 2), key=lambda size: _mobile_cycles(problem, size, target))
     return 4 if min(map(typical, problem.output.shape[1:3])) > 4 else 2

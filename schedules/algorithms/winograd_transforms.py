@@ -78,7 +78,7 @@ def winograd_weights(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, w
     numbers, (_, panels, padded_k, width) = arithmetic(packed.info.dtype == "int32", size), packed.info.shape
     (outputs, _, _, channels), strides, pack = weights.info.shape, weights.info.strides, numbers.pack
     with wrapping_definitions(codegen, numbers.is_exact):
-        for row, column, lanes, _ in codegen.points(panels * padded_k, [width]):
+        for row, column, lanes, _ in codegen.holding((size + 2) ** 2).points(panels * padded_k, [width]):
             panel, word = unravel(row, (panels, padded_k))
             values = adjacent(tirx.convert((panel * width + column) * pack), lanes * pack)
             n, k = tirx.min(values // pack, outputs - 1), word if pack == 1 else word * pack + values % pack
@@ -110,7 +110,7 @@ def emit_input_transform(
                 energies.append(outliers.sum_of_squares(line))
             yield line
 
-    for row, columns in codegen.rows(tiles.info.shape[1], tiles.info.shape[2]):
+    for row, columns in codegen.holding(len(side) ** 2).rows(tiles.info.shape[1], tiles.info.shape[2]):
         batch, *cells = unravel(first + row, grid)
         corner = [let(cell * size - axis.padding) for cell, axis in zip(cells, axes, strict=True)]
         exist = [
@@ -143,7 +143,7 @@ def emit_output_transform(
     """`products` holds the tiles from `first` on. In floats, tiles with outliers are recomputed from the other two."""
     codegen, (_, height, width, channels) = writer.codegen, problem.output.shape
     grid, side, numbers = tile_grid(problem, size), range(size + 2), arithmetic(is_integer(problem), size)
-    for row, column, lanes, _ in codegen.points(products.info.shape[1], [channels]):
+    for row, column, lanes, _ in codegen.holding(len(side) ** 2).points(products.info.shape[1], [channels]):
         batch, top, left = (let(digit) for digit in unravel(first + row, grid))
         offsets = [[point_offset(products, i * len(side) + j, row) + column for j in side] for i in side]
         elements = [[numbers.rescaled(i, j, codegen.load(products, offsets[i][j], lanes)) for j in side] for i in side]

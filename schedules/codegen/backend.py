@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 from tvm import tirx
 
@@ -80,6 +80,10 @@ class Codegen(ABC):
     @abstractmethod
     def points(self, rows: Size, widths: Sequence[Size]) -> Iterator[Point]:
         """Emits a parallel loop over all rows and, for each of the `widths`, that many columns."""
+
+    def holding(self, vectors: int) -> Self:
+        """The back end for code that keeps so many vectors live at each point. It may make the vectors narrower."""
+        return self
 
     def rows(self, rows: Size, width: Size) -> Iterator[tuple[Expr, Iterable[tuple[Expr, int]]]]:
         """As `points`, but yields each row with its (column, lanes), so that work can be done once for a row."""

@@ -4,14 +4,16 @@ result[g, m, n] = Σ over tap and k of  input[row(g, m, tap) + k × k_stride] ×
 """
 
 import copy
+import itertools
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Self
 
 from tvm import tirx
 
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, offset_of, unravel, within
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, even_stride, offset_of, unravel, within
 from tvm_acl_fusion.schedules.ops import ConvTranspose2d, Pool2d, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
 from tvm_acl_fusion.schedules.ops.kernel import Problem
@@ -42,6 +44,13 @@ class Axis:
         if self.is_symbolic:
             return self.size - 1 + self.overhang - (self.kernel - 1 - tap) * self.dilation
         return self.source(self.outputs - 1, tap)
+
+    def uses(self, outputs: int) -> dict[int, list[tuple[int, int]]]:
+        """For each pixel that so many adjacent outputs read, by its distance from the first, each (output, tap)."""
+        uses = defaultdict(list)
+        for output, tap in itertools.product(range(outputs), range(self.kernel)):
+            uses[output * self.stride + tap * self.dilation].append((output, tap))
+        return dict(sorted(uses.items()))
 
     def contains(self, source: Expr) -> Expr:
         """Whether a position from `source` is in the image, and not in the padding."""
@@ -84,6 +93,11 @@ class Contraction(ABC):
         return self.source.strides[-1]
 
     @property
+    def row_stride(self) -> Size | None:
+        """The distance between the rows of a group, if they all exist and are evenly spaced."""
+        return None
+
+    @property
     def flops(self) -> int:
         """At the typical size."""
         return typical(2 * self.groups * self.m * self.n * self.taps * self.k)
@@ -122,6 +136,12 @@ class Convolution(Contraction):
         self.n, self.k = weights.shape[0] // self.groups, weights.shape[3]
         self.taps = self.height.kernel * self.width.kernel
         self.is_pointwise = self.taps == 1 and not any(problem.op.window.padding)
+        batch, y, x = self.source.strides[:3]
+        self._pixel_strides = (batch, y * self.height.stride, x * self.width.stride)
+
+    @property
+    def row_stride(self) -> Size | None:
+        return even_stride(self.pixels, self._pixel_strides) if self.is_pointwise else None
 
     def pixel(self, m: Expr, tap: Expr) -> tuple[list[Expr], Expr]:
         batch, output_y, output_x = unravel(m, self.pixels)
@@ -134,9 +154,7 @@ class Convolution(Contraction):
 
     def row(self, g: Expr, m: Expr, tap: Expr) -> tuple[Expr, Expr]:
         if self.is_pointwise:
-            batch, y, x = self.source.strides[:3]
-            strides = (batch, y * self.height.stride, x * self.width.stride)
-            return self.source.offset + offset_of(m, self.pixels, strides) + self.group_offset(g), True
+            return self.source.offset + offset_of(m, self.pixels, self._pixel_strides) + self.group_offset(g), True
         index, exists = self.pixel(m, tap)
         return pixel_offset(self.source, *index) + self.group_offset(g), exists
 
@@ -151,6 +169,10 @@ class Im2colConvolution(Contraction):
         self.conv = conv = Convolution(problem)
         self.groups, self.m, self.n, self.k = conv.groups, conv.m, conv.n, conv.taps * conv.k
         self.source = TensorInfo((self.m, self.groups, self.k), conv.source.dtype)
+
+    @property
+    def row_stride(self) -> Size | None:
+        return self.source.strides[0]
 
     def row(self, g: Expr, m: Expr, tap: Expr) -> tuple[Expr, Expr]:
         return (m * self.groups + g) * self.k, True
@@ -214,6 +236,11 @@ class MatrixProduct(Contraction):
         self.k, self.n = self.right.shape[-2:]
         self.groups = 1 if math.prod(self.right.shape[:-2]) == 1 else math.prod(self.space[:-1])
         self.m = math.prod(self.space) if self.groups == 1 else self.space[-1]
+
+    @property
+    def row_stride(self) -> Size | None:
+        strides = broadcast_strides(self.source, len(self.space) + 1)
+        return even_stride(self.space, strides[:-1]) if self.groups == 1 else strides[-2]
 
     def row(self, g: Expr, m: Expr, tap: Expr) -> tuple[Expr, Expr]:
         strides = broadcast_strides(self.source, len(self.space) + 1)

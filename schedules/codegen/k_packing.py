@@ -13,7 +13,7 @@ from tvm_acl_fusion.schedules.codegen.contraction import contraction_of
 from tvm_acl_fusion.schedules.codegen.indexing import Expr
 from tvm_acl_fusion.schedules.ops import ChannelView, Conv2d, ConvTranspose2d, Quantization, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import is_at_least, is_symbolic
-from tvm_acl_fusion.schedules.ops.dots import BF16, FLOAT32, MMA, MMA_TF32, S8S8, S16, U8S8, Dot
+from tvm_acl_fusion.schedules.ops.dots import BF16, FLOAT16, FLOAT32, MMA, MMA_TF32, S8S8, S16, U8S8, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Problem
 from tvm_acl_fusion.schedules.ops.targets import Target
 
@@ -40,6 +40,8 @@ def legal_dots(problem: Problem, target: Target) -> list[Dot]:
         return [S16 if source.dtype == "int16" else integer_dot(weights, target)]
     if is_symbolic(contraction_of(problem).k):
         return [FLOAT32]
+    if problem.half_arithmetic and source.dtype == weights.dtype == "float16":
+        return [FLOAT16, FLOAT32]
     if weights.dtype == "bfloat16" and BF16 in target.dots:
         return [BF16, FLOAT32]
     if weights.dtype == "float16" and MMA in target.dots:

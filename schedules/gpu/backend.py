@@ -19,7 +19,7 @@ from tvm_acl_fusion.schedules.gpu.opencl import (
     lane,
     load_aligned,
     pack,
-    store_aligned,
+    store_at,
     work_groups,
 )
 from tvm_acl_fusion.schedules.ops import Epilogue
@@ -34,22 +34,35 @@ def _is_vector(tensor: Argument, lanes: int) -> bool:
 
 class GpuCodegen(Codegen):
     lanes = VECTOR
+    point_lanes = VECTOR  # the most columns that `points` gives a thread
 
     def __init__(self, target: GpuTarget) -> None:
         self.target, self.math = target, Math(let)
 
+    def _load(self, tensor: Argument, offset: Expr, lanes: int) -> Expr:
+        return load_aligned(tensor, offset, lanes)
+
+    def _narrowed(self, value: Expr, tensor: Argument) -> Expr:
+        """As `store_at` takes it."""
+        return value if tensor.info.dtype == "float16" else narrow(value, tensor.info, self.math)
+
+    def _store(self, tensor: Argument, offset: Expr, value: Expr) -> None:
+        if lanes_of(value) == 1:
+            tensor[offset] = narrow(value, tensor.info, self.math)
+        else:
+            store_at(tensor.address(offset), tensor.info.dtype, self._narrowed(value, tensor))
+
     def fetch(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
         if stride == 1 and _is_vector(tensor, lanes):
-            return load_aligned(tensor, offset, lanes)
-        return pack([load_aligned(tensor, offset + i * stride, 1) for i in range(lanes)])
+            return self._load(tensor, offset, lanes)
+        return pack([self._load(tensor, offset + i * stride, 1) for i in range(lanes)])
 
     def store(self, tensor: Argument, offset: Expr, value: Expr) -> None:
-        lanes, math = lanes_of(value), self.math
-        if _is_vector(tensor, lanes):
-            store_aligned(tensor, offset, value if tensor.info.dtype == "float16" else narrow(value, tensor.info, math))
+        if _is_vector(tensor, lanes_of(value)):
+            self._store(tensor, offset, value)
         else:
-            for i in range(lanes):
-                tensor[offset + i] = narrow(lane(value, i), tensor.info, math)
+            for i in range(lanes_of(value)):
+                self._store(tensor, offset + i, lane(value, i))
 
     def multiply_add(self, dot: Dot) -> MultiplyAdd:
         def add(*operands: Expr) -> Expr:
@@ -80,7 +93,7 @@ class GpuCodegen(Codegen):
         plenty = (
             typical(rows * total) >= VECTOR * self.target.cores * self.target.work_group
         )  # else threads matter more
-        lanes = VECTOR if plenty and all(width % VECTOR == 0 for width in widths) else 1
+        lanes = self.point_lanes if plenty and all(width % self.point_lanes == 0 for width in widths) else 1
         with self._threads(rows * total // lanes) as index:
             row, vector = (let(digit) for digit in unravel(index, (rows, total // lanes)))
             for segment, width in enumerate(widths):

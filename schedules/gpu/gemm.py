@@ -277,12 +277,26 @@ class WorkGroupLoopNest:
     def _finish(self, row: Expr, vector: Expr, value: Expr) -> None:
         contraction = self.contraction
         m, n = let(self.first_row + row, "m"), let(self.first_column + vector * self.lanes, "n")
-        output_row, first_column, exists = contraction.result(self.group, m)
-        value = let(self.operands.dequantize(value, self.group, n))
-        lanes = self.lanes if contraction.n % self.lanes == 0 else 1
-        with when(all_of(exists, contraction.m % self.height == 0 or m < contraction.m)):
-            for i in range(0, self.lanes, lanes):
-                with when(contraction.n % self.config.panel == 0 or n + i < contraction.n):
-                    self.writer.write(
-                        output_row, first_column + n + i, value if lanes == self.lanes else lane(value, i), lanes
-                    )
+        has_row = contraction.m % self.height == 0 or m < contraction.m
+        has_columns = contraction.n % self.config.panel == 0
+        write_result(contraction, self.operands, self.writer, (self.group, m, n), value, has_row, has_columns)
+
+
+def write_result(
+    contraction: Contraction,
+    operands: GemmOperands,
+    writer: EpilogueWriter,
+    place: tuple[Expr, Expr, Expr],
+    sums: Expr,
+    has_row: Expr,
+    has_columns: bool,
+) -> None:
+    """Applies the epilogue to a vector of sums at (group, row, column). With `has_columns`, none is past the last."""
+    (group, m, n), width = place, lanes_of(sums)
+    output_row, first_column, exists = contraction.result(group, m)
+    value = let(operands.dequantize(sums, group, n))
+    lanes = width if contraction.n % width == 0 else 1
+    with when(all_of(exists, has_row)):
+        for i in range(0, width, lanes):
+            with when(has_columns or n + i < contraction.n):
+                writer.write(output_row, first_column + n + i, value if lanes == width else lane(value, i), lanes)

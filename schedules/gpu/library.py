@@ -1,6 +1,6 @@
 """The OpenCL C that kernels call. Each kernel's source starts with the definitions that it uses.
 
-No device needs `cl_khr_fp16`, because halves are only ever loaded and stored. Our runtime sets `NVIDIA_SM`.
+No device needs an extension, because each definition that uses one can do without. Our runtime sets `NVIDIA_SM`.
 """
 
 import math
@@ -10,9 +10,15 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, lanes_of
+from tvm_acl_fusion.schedules.gpu.mobile import definitions as mobile
 from tvm_acl_fusion.schedules.gpu.opencl import C_TYPES, VECTOR_TYPES, lane, pack
 
-_DEFINITIONS = {
+_EXTENSIONS = ("cl_khr_fp16", "cl_arm_integer_dot_product_int8", "cl_arm_integer_dot_product_accumulate_int8")
+_KHRONOS_DOT = "defined(cl_khr_integer_dot_product) && defined(__opencl_c_integer_dot_product_input_4x8bit_packed)"
+# Elsewhere halves pass through private memory, which Adreno's compiler does not keep in registers.
+_CONVERTS_HALVES = "#if defined(cl_khr_fp16) && !NVIDIA_SM"
+
+_DEFINITIONS = mobile.DEFINITIONS | {
     "round_to_half": """
 float round_to_half(float value) {
   ushort bits;
@@ -24,16 +30,31 @@ float divide_rounded(float a, float b) {
   float quotient = a / b, corrected = quotient + fma(-quotient, b, a) / b;
   return isnormal(quotient) && isfinite(corrected) ? corrected : quotient;
 }""",
-    "dot_u8s8": """
-int dot_u8s8(int sum, int values, int weights) {
+    "dot_u8s8": f"""
+int dot_u8s8(int sum, int values, int weights) {{
 #if NVIDIA_SM >= 61
   asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(values), "r"(weights));
   return sum;
+#elif {_KHRONOS_DOT}
+  return sum + dot_4x8packed_us_int(as_uint(values), as_uint(weights));
 #else
   int4 products = convert_int4(as_uchar4(values)) * convert_int4(as_char4(weights));
   return sum + products.x + products.y + products.z + products.w;
 #endif
-}""",
+}}""",
+    "dot_s8s8": f"""
+int dot_s8s8(int sum, int values, int weights) {{
+#if defined(cl_arm_integer_dot_product_accumulate_int8)
+  return arm_dot_acc(as_char4(values), as_char4(weights), sum);
+#elif defined(cl_arm_integer_dot_product_int8)
+  return sum + arm_dot(as_char4(values), as_char4(weights));
+#elif {_KHRONOS_DOT}
+  return sum + dot_4x8packed_ss_int(as_uint(values), as_uint(weights));
+#else
+  int4 products = convert_int4(as_char4(values)) * convert_int4(as_char4(weights));
+  return sum + products.x + products.y + products.z + products.w;
+#endif
+}}""",
     "dot_s16": """
 int dot_s16(int sum, int values, int weights) {
   int2 products = convert_int2(as_short2(values)) * convert_int2(as_short2(weights));
@@ -89,26 +110,34 @@ def _accesses(dtype: str, lanes: int) -> dict[str, str]:
 
     It splits vloada_half4 too, so halves are moved as integers and converted in registers.
     """
-    load, store = f"load_{dtype}x{lanes}", f"store_{dtype}x{lanes}"
+    load, store, n = f"load_{dtype}x{lanes}", f"store_{dtype}x{lanes}", lanes if lanes > 1 else ""
     if dtype != "float16":
-        place = f"(*(__global {C_TYPES[dtype]}{lanes}*)(p))"
+        place = f"(*(__global {C_TYPES[dtype]}{n}*)(p))"
         return {load: f"#define {load}(p) {place}", store: f"#define {store}(p, v) ({place} = (v))"}
     return {
         load: f"""
-float{lanes} {load}(__global const half* p) {{
-  ushort{lanes} bits = *(__global const ushort{lanes}*)p;
-  return vload_half{lanes}(0, (const half*)&bits);
+float{n} {load}(__global const half* p) {{
+{_CONVERTS_HALVES}
+  return convert_float{n}(*(__global const half{n}*)p);
+#else
+  ushort{n} bits = *(__global const ushort{n}*)p;
+  return vload_half{n}(0, (const half*)&bits);
+#endif
 }}""",
         store: f"""
-void {store}(__global half* p, float{lanes} v) {{
-  ushort{lanes} bits;
-  vstore_half{lanes}(v, 0, (half*)&bits);
-  *(__global ushort{lanes}*)p = bits;
+void {store}(__global half* p, float{n} v) {{
+{_CONVERTS_HALVES}
+  *(__global half{n}*)p = convert_half{n}_rte(v);
+#else
+  ushort{n} bits;
+  vstore_half{n}(v, 0, (half*)&bits);
+  *(__global ushort{n}*)p = bits;
+#endif
 }}""",
     }
 
 
-_DEFINITIONS |= {name: text for dtype in VECTOR_TYPES for n in (2, 4) for name, text in _accesses(dtype, n).items()}
+_DEFINITIONS |= {name: text for x in VECTOR_TYPES for n in (1, 2, 4, 8) for name, text in _accesses(x, n).items()}
 
 
 def _is_half(value: Expr) -> bool:
@@ -184,4 +213,6 @@ def link(function: tirx.PrimFunc) -> tirx.PrimFunc:
         for name in used
         if name in _DEFINITIONS
     )
+    enabling = "".join(f"#ifdef {x}\n#pragma OPENCL EXTENSION {x} : enable\n#endif\n" for x in _EXTENSIONS if x in text)
+    text = enabling + text
     return function.with_body(tirx.AttrStmt(0, "pragma_import_c", ir.StringImm(text), body) if text else body)

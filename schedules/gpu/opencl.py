@@ -24,16 +24,19 @@ def barrier() -> None:
     run(tirx.call_intrin("int32", "tirx.tvm_storage_sync", ir.StringImm("shared")))
 
 
+def load_at(address: Expr, dtype: str, lanes: int) -> Expr:
+    """An aligned vector. Halves arrive as float32."""
+    return tirx.call_extern(vector_type(lanes, _held_as(dtype)), f"load_{dtype}x{lanes}", address)
+
+
+def store_at(address: Expr, dtype: str, value: Expr) -> None:
+    """An aligned vector. Halves are given as float32."""
+    run(tirx.call_extern("int32", f"store_{dtype}x{lanes_of(value)}", address, value))
+
+
 def load_aligned(tensor: Argument, offset: Expr, lanes: int) -> Expr:
-    """Halves arrive as float32."""
     dtype = tensor.info.dtype
-    if lanes == 1:
-        return tensor[offset].astype(_held_as(dtype))
-    return tirx.call_extern(vector_type(lanes, _held_as(dtype)), f"load_{dtype}x{lanes}", tensor.address(offset))
-
-
-def store_aligned(tensor: Argument, offset: Expr, value: Expr) -> None:
-    run(tirx.call_extern("int32", f"store_{tensor.info.dtype}x{lanes_of(value)}", tensor.address(offset), value))
+    return tensor[offset].astype(_held_as(dtype)) if lanes == 1 else load_at(tensor.address(offset), dtype, lanes)
 
 
 def _held_as(dtype: str) -> str:

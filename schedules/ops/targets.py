@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from tvm_acl_fusion.schedules.ops.dots import TENSOR_CORE_DOTS, U8S8, Dot
+from tvm_acl_fusion.schedules.ops.dots import FLOAT16, S8S8, TENSOR_CORE_DOTS, U8S8, Dot
 from tvm_acl_fusion.schedules.ops.tensors import Declined
 
 CACHE_LINE = 16  # float32 values
@@ -37,24 +37,33 @@ class GpuTarget:
     work_group: int = 64  # the most threads that we put in a work-group
     cores: int = 8  # compute units to keep busy
     dots: tuple[Dot, ...] = (U8S8,)  # emulated where a device lacks the instruction
+    has_images: bool = True  # unless the device says otherwise; a kernel that asks for one can do without
+    macs_per_byte: int = 15  # float32 multiply-adds in the time that a byte takes to or from main memory
 
 
 Target = CpuTarget | GpuTarget
 
 
-def _mali(architecture: str, *models: str) -> list[tuple[str, GpuTarget]]:
-    return [(rf"mali-{model}\b", GpuTarget(f"mali-{model}", architecture)) for model in models]
+def _mali(name: str, architecture: str) -> GpuTarget:
+    """Its dot product takes signed bytes. Four Valhall cores do about 150 GMAC/s, on a board with 10 GB/s."""
+    is_old = architecture in ("midgard", "bifrost")
+    return GpuTarget(name, architecture, dots=(S8S8, FLOAT16), macs_per_byte=5 if is_old else 15)
+
+
+def _malis(architecture: str, *models: str) -> list[tuple[str, GpuTarget]]:
+    return [(rf"mali-{model}\b", _mali(f"mali-{model}", architecture)) for model in models]
 
 
 # A pattern for the device's name, and its target. The first match wins.
 GPUS: list[tuple[str, GpuTarget]] = [
-    *_mali("bifrost", "g31", "g51", "g52", "g71", "g72", "g76"),
-    *_mali("valhall", "g57", "g68", "g77", "g78", "g78ae", "g310", "g510", "g610", "g615", "g710", "g715"),
-    *_mali("fifth-generation", "g620", "g720"),
-    (r"mali-lodx\b", GpuTarget("mali-g610", "valhall")),  # Rockchip's driver gives the code name
-    (r"mali-t\d", GpuTarget("mali-midgard", "midgard")),
-    (r"(mali|immortalis)-[a-z]", GpuTarget("mali", "fifth-generation")),
-    (r"adreno|^fd\d{3}", GpuTarget("adreno", "adreno", work_group=128)),  # Mesa's names are like FD660
+    *_malis("bifrost", "g31", "g51", "g52", "g71", "g72", "g76"),
+    *_malis("valhall", "g57", "g68", "g77", "g78", "g78ae", "g310", "g510", "g610", "g615", "g710", "g715"),
+    *_malis("fifth-generation", "g620", "g720"),
+    (r"mali-lodx\b", _mali("mali-g610", "valhall")),  # Rockchip's driver gives the code name
+    (r"mali-t\d", _mali("mali-midgard", "midgard")),
+    (r"(mali|immortalis)-[a-z]", _mali("mali", "fifth-generation")),
+    # Mesa's names are like FD660. The dot product takes one signed and one unsigned operand.
+    (r"adreno|^fd\d{3}", GpuTarget("adreno", "adreno", work_group=128, dots=(U8S8, FLOAT16))),
     (
         r"nvidia|geforce|quadro|tesla|^[a-z]\d+-(sxm|pcie)",
         GpuTarget("nvidia", "nvidia", 48 * 1024, work_group=256, cores=132, dots=(U8S8, *TENSOR_CORE_DOTS)),

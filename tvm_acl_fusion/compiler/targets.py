@@ -15,7 +15,7 @@ from tvm_acl_fusion.hardware.description import Device, Hardware
 from tvm_acl_fusion.hardware.features import Requirements
 from tvm_acl_fusion.runtime.opencl.devices import find_device
 from tvm_acl_fusion.schedules.ops import targets
-from tvm_acl_fusion.schedules.ops.dots import BF16, S8S8, S16, TENSOR_CORE_DOTS, U8S8
+from tvm_acl_fusion.schedules.ops.dots import BF16, FLOAT16, S8S8, S16, TENSOR_CORE_DOTS, U8S8
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, GpuTarget
 
 TargetLike = Any  # a name, or a tvm.target.Target or its dict
@@ -123,12 +123,15 @@ def _vector_unit(processor: Processor) -> CpuTarget:
 def gpu_for(device: Device) -> GpuTarget:
     """The target for the device's name or vendor, within the device's own limits."""
     target = targets.gpu_of_device(device.name, device.vendor, device.kind)
+    dots = [x for x in target.dots if x not in TENSOR_CORE_DOTS or device.capability >= _MMA_CAPABILITY]
+    has_halves = device.has_half_arithmetic and target.architecture != "nvidia"  # whose tensor cores are faster
     return replace(
         target,
         work_group=min(target.work_group, 1 << (device.work_group.bit_length() - 1)),
         local_memory=target.local_memory if device.local_memory >= target.local_memory else 0,
         cores=device.compute_units,
-        dots=tuple(x for x in target.dots if x not in TENSOR_CORE_DOTS or device.capability >= _MMA_CAPABILITY),
+        dots=(*(x for x in dots if x != FLOAT16), *([FLOAT16] if has_halves else [])),
+        has_images=device.has_images,
     )
 
 

@@ -18,6 +18,9 @@ class Device:
     capability: int = 0  # NVIDIA's compute capability, such as 90
     vendor: str = ""
     has_float64: bool = True
+    has_half_arithmetic: bool = False  # cl_khr_fp16
+    has_images: bool = True
+    shares_host_memory: bool = False
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import socket
 import struct
 import time
 
-PROTOCOL = 4
+PROTOCOL = 5
 MAGIC = b"acl-rpc\n"
 HELLO = struct.Struct("<8sI32s")  # the same in every version, so that a mismatch can be reported
 MAC_SIZE = 32

@@ -62,7 +62,7 @@ class Executor:
         self._library = open_library(code)
         self._contexts, self._all_outputs = threading.local(), range(len(signature.outputs))
         self._views = [i for i in self._all_outputs if i not in signature.owned_outputs]
-        self._read = tvm.runtime.Tensor.numpy if self.is_gpu else np.from_dlpack
+        self._read = tensors.from_gpu if self.is_gpu else np.from_dlpack
         weakref.finalize(self, _free_pooled_memory).atexit = False
 
     def prepare(

@@ -1,5 +1,6 @@
 """Checks the caller's arrays, and moves them to and from the device."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import tvm
 import tvm_ffi
 
 from tvm_acl_fusion.errors import InputError
+from tvm_acl_fusion.runtime.opencl.devices import list_devices
 from tvm_acl_fusion.runtime.shape_errors import BrokenAssumption
 from tvm_acl_fusion.runtime.signature import TensorSpec
 
@@ -68,6 +70,21 @@ def check_device(name: str, value: Value, device: tvm.runtime.Device) -> None:
         raise InputError(f"{name!r} is on {value.device}; it must be on the CPU, or contiguous on {device}")
 
 
+@functools.cache
+def _shares_host_memory(device_index: int) -> bool:
+    return list_devices()[device_index].shares_host_memory
+
+
+def _is_mappable(tensor: tvm.runtime.Tensor) -> bool:
+    """For a tensor on an OpenCL device. An empty one has no memory to map."""
+    return _shares_host_memory(tensor.device.index) and all(tensor.shape)
+
+
+def _mapped(tensor: tvm.runtime.Tensor, discards: bool = False) -> np.ndarray:
+    """Returns an array in the device's own memory. No kernel may use the tensor until that array is dropped."""
+    return np.from_dlpack(tvm.get_global_func("acl.opencl.map")(tensor, discards))
+
+
 def copy_to(device: tvm.runtime.Device, value: Value) -> tvm.runtime.Tensor:
     if isinstance(value, np.ndarray):
         return InputBuffer(TensorSpec("", value.shape, value.dtype.name), device).copy(value)
@@ -97,6 +114,8 @@ class InputBuffer:
             self._view, self._shape = np.from_dlpack(self._tensor) if self._is_on_cpu else None, value.shape
         if self._view is not None:
             self._view[...] = value
+        elif _is_mappable(self._tensor):
+            _mapped(self._tensor, discards=True)[...] = value
         else:
             self._tensor.copyfrom(np.asarray(value, self._spec.dtype, order="C"))
         return self._tensor
@@ -107,8 +126,17 @@ def to_numpy(tensor: tvm.runtime.Tensor) -> np.ndarray:
     return np.from_dlpack(tensor).copy() if tensor.device.dlpack_device_type() == _CPU else tensor.numpy()
 
 
+def from_gpu(tensor: tvm.runtime.Tensor) -> np.ndarray:
+    """Returns an output that no kernel will use again: mapped if the GPU shares the host's memory, or else copied."""
+    if not _is_mappable(tensor):
+        return tensor.numpy()
+    tensor.device.sync()  # a driver may report a failed kernel only here
+    array = _mapped(tensor)
+    return array if array.nbytes >= _MIN_ZERO_COPY_BYTES else array.copy()
+
+
 def write_into(target: Value, tensor: tvm.runtime.Tensor) -> None:
     if not isinstance(target, np.ndarray):
         tensor.copyto(target)
     else:
-        target[...] = np.from_dlpack(tensor) if tensor.device.dlpack_device_type() == _CPU else tensor.numpy()
+        target[...] = np.from_dlpack(tensor) if tensor.device.dlpack_device_type() == _CPU else from_gpu(tensor)

@@ -33,10 +33,10 @@ def list_devices() -> list[Device]:
     except RuntimeError as error:
         raise TargetError(str(error)) from None
     devices = []
-    for index, (platform, kind, capability, vendor, has_float64) in enumerate(rows):
+    for index, (platform, kind, capability, vendor, *abilities) in enumerate(rows):
         device = tvm.opencl(index)
         limits = device.multi_processor_count, device.max_threads_per_block, device.max_shared_memory_per_block
-        details = int(capability), str(vendor), has_float64 == "1"
+        details = int(capability), str(vendor), *(x == "1" for x in abilities)
         devices.append(Device(index, str(device.device_name), str(platform), str(kind), *limits, *details))
     return devices
 

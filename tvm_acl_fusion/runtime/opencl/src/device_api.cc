@@ -1,5 +1,6 @@
 // Implements TVM's DeviceAPI for OpenCL: memory, copies and attributes. A tensor's `data` is its cl_mem.
 #include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/reflection/registry.h>
 #include <tvm/runtime/device_api.h>
 
@@ -17,6 +18,8 @@ namespace {
 
 namespace ffi = tvm::ffi;
 namespace runtime = tvm::runtime;
+
+constexpr uint32_t kBlocking = 1;  // the caller may free or read its memory as soon as we return
 
 thread_local int current_device = 0;
 
@@ -48,16 +51,20 @@ class DeviceApi final : public runtime::DeviceAPI {
 
   void* AllocDataSpace(DLDevice where, size_t bytes, size_t, DLDataType) final {
     Status status;
+    Device& device = DeviceAt(where.device_id);
+    // Only memory that the driver allocates for the host is mapped without a copy.
+    uint64_t flags = kReadWrite | (device.SharesHostMemory() ? kAllocHostPointer : 0);
     // OpenCL has no empty buffers.
-    Handle buffer =
-        cl().CreateBuffer(DeviceAt(where.device_id).context(), kReadWrite, bytes ? bytes : 1, nullptr, &status);
+    Handle buffer = cl().CreateBuffer(device.context(), flags, bytes ? bytes : 1, nullptr, &status);
     Check(status, "allocating " + std::to_string(bytes) + " bytes");
     return buffer;
   }
 
   // The driver keeps a buffer until the commands that use it are done.
   void FreeDataSpace(DLDevice, void* buffer) final {
-    if (!IsForkedChild()) cl().ReleaseMemObject(buffer);
+    if (IsForkedChild()) return;
+    ReleaseImages(buffer);
+    cl().ReleaseMemObject(buffer);
   }
 
   void StreamSync(DLDevice where, TVMStreamHandle) final { Finish(where.device_id); }
@@ -68,7 +75,7 @@ class DeviceApi final : public runtime::DeviceAPI {
     if (bytes == 0 || (source == target && source_offset == target_offset)) return;
     Handle buffer = const_cast<void*>(source);
     Handle queue = CurrentQueue(DeviceAt((from.device_type == kDLOpenCL ? from : to).device_id));
-    constexpr uint32_t kBlocking = 1;  // the caller may free or read its memory as soon as we return
+    if (to.device_type == kDLOpenCL) MarkWritten(target);
     if (from.device_type != kDLOpenCL) {
       const char* host = static_cast<const char*>(source) + source_offset;
       Check(cl().EnqueueWriteBuffer(queue, target, kBlocking, target_offset, bytes, host, 0, nullptr, nullptr),
@@ -102,14 +109,43 @@ class Timer final : public runtime::TimerNode {
   std::chrono::steady_clock::time_point start_, stop_;
 };
 
-// Returns each device's platform, kind, capability, vendor and float64 support, which TVM's attributes lack.
+// Maps a tensor into the host's memory, for as long as the CPU tensor that it allocates lives.
+struct Mapping {
+  ffi::Tensor source;
+  uint64_t flags;
+  Handle queue = nullptr;
+
+  void AllocData(DLTensor* view) {
+    Status status;
+    queue = CurrentQueue(DeviceAt(source.device().device_id));
+    MarkWritten(source.data_ptr());
+    view->data = cl().EnqueueMapBuffer(queue, source.data_ptr(), kBlocking, flags, source.byte_offset(),
+                                       ffi::GetDataSize(*view), 0, nullptr, nullptr, &status);
+    Check(status, "mapping a tensor");
+  }
+
+  // A destructor calls it, so a failure shows only in the next command on the buffer.
+  void FreeData(DLTensor* view) {
+    if (!IsForkedChild()) cl().EnqueueUnmapMemObject(queue, source.data_ptr(), view->data, 0, nullptr, nullptr);
+  }
+};
+
+// With `discards`, the tensor's contents are undefined until the host has written them. It must not be empty.
+ffi::Tensor Map(const ffi::Tensor& tensor, bool discards) {
+  Mapping mapping{tensor, discards ? kMapInvalidate : kMapRead | kMapWrite};
+  return ffi::Tensor::FromNDAlloc(mapping, tensor.shape(), tensor.dtype(), DLDevice{kDLCPU, 0});
+}
+
+// Returns what TVM's attributes lack: each device's platform, kind, capability and vendor, and whether it has
+// float64, half arithmetic, images and the host's memory.
 ffi::Array<ffi::Array<ffi::String>> ListDevices() {
   ffi::Array<ffi::Array<ffi::String>> rows;
   for (const auto& device : Devices()) {
     auto type = device->Ask<uint64_t>(kDeviceType);
     const char* kind = type & kTypeGpu ? "GPU" : type & kTypeCpu ? "CPU" : "accelerator";
     rows.push_back({device->PlatformName(), kind, std::to_string(device->Capability()), device->Text(kVendor),
-                    std::to_string(device->HasFloat64())});
+                    std::to_string(device->HasFloat64()), std::to_string(device->HasExtension("cl_khr_fp16")),
+                    std::to_string(device->HasImages()), std::to_string(device->SharesHostMemory())});
   }
   return rows;
 }
@@ -127,6 +163,7 @@ void RegisterDeviceApi() {
            })
       .def("runtime.timer.opencl",
            [](DLDevice where) { return runtime::Timer(ffi::make_object<Timer>(where.device_id)); })
+      .def("acl.opencl.map", Map)
       .def("acl.opencl.devices", ListDevices);
 }
 

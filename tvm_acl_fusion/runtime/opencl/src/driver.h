@@ -21,9 +21,12 @@ constexpr uint32_t kDeviceType = 0x1000, kComputeUnits = 0x1002, kMaxWorkGroupSi
                    kLocalMemory = 0x1023, kDeviceName = 0x102B, kDriverVersion = 0x102D, kDeviceVersion = 0x102F;
 constexpr uint32_t kMaxItemAxes = 0x1003, kMaxItemSizes = 0x1005, kAvailable = 0x1027, kCompilerAvailable = 0x1028;
 constexpr uint32_t kVendor = 0x102C, kExtensions = 0x1030, kNvidiaMajor = 0x4000, kNvidiaMinor = 0x4001;
+constexpr uint32_t kImageMaxWidth = 0x1011, kImageMaxHeight = 0x1012, kImageSupport = 0x1016, kUnifiedMemory = 0x1035,
+                   kImagePitchAlignment = 0x104A;
 constexpr uint32_t kBinarySizes = 0x1165, kBinaries = 0x1166, kBuildLog = 0x1183, kKernelWorkGroupSize = 0x11B0;
 constexpr uint32_t kKernelLocalMemory = 0x11B2, kCommandStart = 0x1282, kCommandEnd = 0x1283;
 constexpr uint64_t kTypeCpu = 2, kTypeGpu = 4, kTypeAll = 0xFFFFFFFF, kReadWrite = 1, kQueueProfiling = 2;
+constexpr uint64_t kReadOnly = 4, kAllocHostPointer = 16, kMapRead = 1, kMapWrite = 2, kMapInvalidate = 4;
 
 #define ACL_OPENCL_FUNCTIONS(X)                                                                                      \
   X(Status, GetPlatformIDs, uint32_t, Handle*, uint32_t*)                                                            \
@@ -38,6 +41,12 @@ constexpr uint64_t kTypeCpu = 2, kTypeGpu = 4, kTypeAll = 0xFFFFFFFF, kReadWrite
   X(Status, EnqueueReadBuffer, Handle, Handle, uint32_t, size_t, size_t, void*, uint32_t, Handle*, Handle*)          \
   X(Status, EnqueueWriteBuffer, Handle, Handle, uint32_t, size_t, size_t, const void*, uint32_t, Handle*, Handle*)   \
   X(Status, EnqueueCopyBuffer, Handle, Handle, Handle, size_t, size_t, size_t, uint32_t, Handle*, Handle*)           \
+  X(void*, EnqueueMapBuffer, Handle, Handle, uint32_t, uint64_t, size_t, size_t, uint32_t, Handle*, Handle*,         \
+    Status*)                                                                                                         \
+  X(Status, EnqueueUnmapMemObject, Handle, Handle, void*, uint32_t, Handle*, Handle*)                                \
+  X(Handle, CreateImage, Handle, uint64_t, const void*, const void*, void*, Status*)                                 \
+  X(Status, EnqueueCopyBufferToImage, Handle, Handle, Handle, size_t, const size_t*, const size_t*, uint32_t,        \
+    Handle*, Handle*)                                                                                                \
   X(Handle, CreateProgramWithSource, Handle, uint32_t, const char**, const size_t*, Status*)                         \
   X(Handle, CreateProgramWithBinary, Handle, uint32_t, const Handle*, const size_t*, const char**, Status*, Status*) \
   X(Status, BuildProgram, Handle, uint32_t, const Handle*, const char*, void*, void*)                                \
@@ -92,6 +101,16 @@ class Device {
   std::string PlatformName() const;
   bool HasExtension(const char* name) const { return Text(kExtensions).find(name) != std::string::npos; }
   bool HasFloat64() const { return HasExtension("cl_khr_fp64") || HasExtension("cl_amd_fp64"); }
+  bool HasImages() const { return Ask<uint32_t>(kImageSupport); }
+  // The number of texels that a row must be a multiple of, in an image that views a buffer. 0 if none can.
+  uint32_t ImagePitchAlignment() const {
+    return HasExtension("cl_khr_image2d_from_buffer") ? Ask<uint32_t>(kImagePitchAlignment) : 0;
+  }
+  // The query is deprecated, so a driver may refuse it.
+  bool SharesHostMemory() const {
+    uint32_t answer = 0;
+    return cl().GetDeviceInfo(id, kUnifiedMemory, sizeof answer, &answer, nullptr) == 0 && answer;
+  }
   // NVIDIA's compute capability, such as 90, which says what PTX a kernel may hold. 0 for other devices.
   uint32_t Capability() const {
     if (!HasExtension("cl_nv_device_attribute_query")) return 0;

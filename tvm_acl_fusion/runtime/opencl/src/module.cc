@@ -79,12 +79,19 @@ struct KernelInfo {
   std::string name, source;
   std::vector<DLDataType> arguments;
   std::vector<std::string> launch_tags;  // blockIdx.x counts groups, threadIdx.x the threads in one
+  std::optional<ImageParameter> image;
+
+  bool ReadsImage(const Device& device) const { return image && HasImage(device, image->shape); }
+  std::string SourceFor(const Device& device) const {
+    return ReadsImage(device) ? "#define READS_IMAGE\n" + source + "#undef READS_IMAGE\n" : source;
+  }
 };
 
 // One kernel on one device. Its arguments are shared state, so launches are serialised.
 struct BuiltKernel {
   std::shared_ptr<Program> program;
   Handle handle = nullptr;
+  bool reads_image = false;
   size_t thread_limit = 0;
   Sizes axis_limits{};
   std::map<Sizes, std::unique_ptr<Program>> regrouped;
@@ -186,7 +193,10 @@ class Module final : public ffi::ModuleObj {
     code_ = reader.Text();
     // In a fixed order, so that the same kernels always make the same programs for the cache.
     std::sort(infos_.begin(), infos_.end(), [](auto& a, auto& b) { return a.name < b.name; });
-    for (KernelInfo& info : infos_) info.source = SourceOf(info.name);
+    for (KernelInfo& info : infos_) {
+      info.source = SourceOf(info.name);
+      info.image = DeclareImage(info.source);
+    }
   }
 
   const char* kind() const final { return "opencl"; }
@@ -248,7 +258,7 @@ class Module final : public ffi::ModuleObj {
     std::string source;
     std::vector<std::string> names;
     for (size_t i = first; i < std::min(first + kKernelsInProgram, infos_.size()); ++i) {
-      source += infos_[i].source;
+      source += infos_[i].SourceFor(device);
       names.push_back(infos_[i].name);
     }
     auto program = std::make_shared<Program>(device, source, names);
@@ -256,6 +266,7 @@ class Module final : public ffi::ModuleObj {
       BuiltKernel& kernel = kernels[first + i];
       kernel.program = program;
       kernel.handle = program->kernels[i];
+      kernel.reads_image = infos_[first + i].ReadsImage(device);
       Check(cl().GetKernelWorkGroupInfo(kernel.handle, device.id, kKernelWorkGroupSize, sizeof kernel.thread_limit,
                                         &kernel.thread_limit, nullptr),
             "asking for a kernel's limits");
@@ -279,7 +290,15 @@ class Module final : public ffi::ModuleObj {
     std::lock_guard lock(kernel.turn);
     bool fits = kernel.Fits(local);
     Handle handle = fits ? kernel.handle : Regrouped(device, info, kernel, local);
-    for (size_t i = 0; i < info.arguments.size(); ++i) SetArgument(handle, i, info.arguments[i], args[i]);
+    for (size_t i = 0; i < info.arguments.size(); ++i) {
+      ffi::AnyView argument = args[i];
+      if (kernel.reads_image && i == info.image->index) {
+        argument = ImageOf(device, argument.cast<void*>(), info.image->shape);
+      } else if (info.arguments[i].code == kDLOpaqueHandle) {
+        MarkWritten(argument.cast<void*>());
+      }
+      SetArgument(handle, i, info.arguments[i], argument);
+    }
     Handle queue = CurrentQueue(device), event = nullptr;
     int64_t start = IsTracingWith(Clock::kHost) ? HostTimeWhenIdle(queue) : 0;
     Status status = cl().EnqueueNDRangeKernel(queue, handle, 3, nullptr, global.data(), fits ? local.data() : nullptr,
@@ -297,7 +316,9 @@ class Module final : public ffi::ModuleObj {
                                   << " allows it " << std::min(kernel.thread_limit, kernel.axis_limits[0]) << kCure;
     }
     auto& program = kernel.regrouped[local];
-    if (!program) program = std::make_unique<Program>(device, Regroup(info.source, local), std::vector{info.name});
+    if (!program) {
+      program = std::make_unique<Program>(device, Regroup(info.SourceFor(device), local), std::vector{info.name});
+    }
     return program->kernels[0];
   }
 

@@ -1,6 +1,7 @@
 // Declarations that the runtime's source files share.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,31 @@ int CurrentDevice();
 
 // Returns the queue for this thread's launches and copies. OpenCL keeps no order between two queues.
 Handle CurrentQueue(Device& device);
+
+// A 2D image of RGBA texels.
+struct ImageShape {
+  uint32_t type;  // of a channel
+  size_t width, height;
+};
+
+struct ImageParameter {
+  size_t index;
+  ImageShape shape;
+};
+
+// Finds the buffer that a kernel can read as an image, if it has one, and lets `READS_IMAGE` decide its type.
+std::optional<ImageParameter> DeclareImage(std::string& source);
+
+// Returns whether the device has images of this shape.
+bool HasImage(const Device& device, const ImageShape& shape);
+
+// Returns an image with the buffer's contents: a view of it where the device allows that, and otherwise a copy.
+Handle ImageOf(Device& device, Handle buffer, const ImageShape& shape);
+
+// Call it for every command that may write to the buffer, so that its images are copied anew.
+void MarkWritten(Handle buffer);
+
+void ReleaseImages(Handle buffer);
 
 void RegisterDeviceApi();
 void RegisterModule();
