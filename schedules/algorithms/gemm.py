@@ -16,6 +16,7 @@ from tvm_acl_fusion.schedules.cpu import cost_model as cpu_costs
 from tvm_acl_fusion.schedules.cpu.gemm import CpuTile
 from tvm_acl_fusion.schedules.cpu.rows import span_runs
 from tvm_acl_fusion.schedules.gpu import tiles as gpu_tiles
+from tvm_acl_fusion.schedules.gpu.mobile.gemm import PointerTile
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR
 from tvm_acl_fusion.schedules.ops import MAX_ELEMENTS, Conv2d, ConvTranspose2d, Declined, MatMul, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
@@ -34,7 +35,7 @@ def _emit_gemm(kernel: Kernel, gemm: Contraction, writer: EpilogueWriter, operan
     def look_up(g: Expr, m: Expr, tap: Expr) -> tuple[Expr, Expr]:
         assert table and isinstance(gemm, Convolution)
         _, taps, m0 = table.info.shape
-        offset = table[(m // m0 * taps + tap) * m0 + m % m0]
+        offset = codegen.fetch(table, (m // m0 * taps + tap) * m0 + m % m0, 1)
         return offset + gemm.group_offset(g), offset >= 0
 
     def dequantize(value: Expr, group: Expr, column: Expr) -> Expr:
@@ -152,7 +153,9 @@ class _SingleGemm(Algorithm):
         packed = TensorInfo(packing.panels_shape(gemm, config.panel, config.k_step), problem.inputs[1].value_type)
         if dot.is_packed:
             packed = replace(k_packing.weight_element(problem, dot), shape=(*packed.shape, dot.pack))
-        panels = plan.add(packing.pack_weights, weights, packed, dot, packing.weights_only(problem))
+        in_pairs = isinstance(config, PointerTile) and config.pairs_weights
+        packer = packing.pack_weights_in_pairs if in_pairs else packing.pack_weights
+        panels = plan.add(packer, weights, packed, dot, packing.weights_only(problem))
         operands = {"source": self.plan_source(plan, config), "weights": panels, **self.plan_indirection(plan, config)}
         # A CPU's inner loop has no bounds checks, so a row that is found by pointer points to zeros in the padding.
         by_pointer = isinstance(self, Indirect) or isinstance(problem.op, ConvTranspose2d)

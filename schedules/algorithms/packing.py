@@ -31,9 +31,7 @@ def weights_only(problem: Problem) -> Problem:
     return Problem(Conv2d(groups=op.groups) if isinstance(op, Conv2d) else op, (nothing, weights), nothing)
 
 
-@te_kernel
-def pack_weights(kernel: Kernel, weights: Placeholder) -> Element:
-    """Writes `panels_shape`, in the order in which the micro-kernel reads. K-packing adds an axis within each word."""
+def _panels(kernel: Kernel, weights: Placeholder) -> Element:
     gemm, dot = contraction_of(kernel.problem), kernel.config
     padded_k, width, words = *kernel.epilogue.outputs[0].shape[2:4], dot.packed_k(gemm.k)
 
@@ -45,6 +43,24 @@ def pack_weights(kernel: Kernel, weights: Placeholder) -> Element:
         is_a_tap = padded_k == gemm.taps * words or row < gemm.taps * words
         is_a_channel = gemm.k == words * dot.pack or k < gemm.k
         return guarded(all_of(exists, is_a_tap, is_a_channel), weights(*index))
+
+    return element
+
+
+@te_kernel
+def pack_weights(kernel: Kernel, weights: Placeholder) -> Element:
+    """Writes `panels_shape`, in the order in which the micro-kernel reads. K-packing adds an axis within each word."""
+    return _panels(kernel, weights)
+
+
+@te_kernel
+def pack_weights_in_pairs(kernel: Kernel, weights: Placeholder) -> Element:
+    """As `pack_weights`, with every two rows of a panel interleaved in runs of four columns."""
+    plain, width = _panels(kernel, weights), kernel.epilogue.outputs[0].shape[3]
+
+    def element(g: Expr, panel: Expr, row: Expr, n: Expr) -> Expr:
+        pair, run, which, column = unravel(row * width + n, (1, width // 4, 2, 4))
+        return plain(g, panel, pair * 2 + which, run * 4 + column)
 
     return element
 

@@ -8,10 +8,11 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-from tvm import tirx
+from tvm import ir, tirx
 
-from tvm_acl_fusion.schedules.codegen.builder import Argument, let, run, vector_type
+from tvm_acl_fusion.schedules.codegen.builder import Argument, Array, let, run, vector_type
 from tvm_acl_fusion.schedules.codegen.indexing import Expr
+from tvm_acl_fusion.schedules.codegen.intrinsics import opaque
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR, load_at
 from tvm_acl_fusion.schedules.ops.dims import Size, to_tir
 
@@ -31,6 +32,11 @@ def address_of(tensor: Argument, offset: Expr) -> Expr:
     return tirx.call_extern(_ADDRESS, "element", tensor.buffer.data, to_tir(offset), size)
 
 
+def fits_an_offset(count: Size) -> bool:
+    """Whether the bytes of so many values are known to fit int32."""
+    return isinstance(count, int) and 4 * count < 2**31
+
+
 def either(condition: Expr, first: Expr, second: Expr) -> Expr:
     """One of two addresses."""
     return first if condition is True else tirx.call_extern(_ADDRESS, "either", condition, first, second)
@@ -46,9 +52,11 @@ class Pointer:
     def _run(self, macro: str, argument: Expr) -> None:
         run(tirx.call_extern("int32", macro, self._number, argument))
 
-    def _bytes(self, count: Size) -> Expr:
-        wide = count if isinstance(count, int) else to_tir(count).astype("int64")
-        return wide * self._size
+    def _bytes(self, count: Expr) -> Expr:
+        """A count in TIR must be one that `fits_an_offset`."""
+        if isinstance(count, ir.Expr):
+            return tirx.call_pure_extern("uint32", "(uint)", count * self._size)
+        return tirx.convert(to_tir(count)).astype("int64") * self._size
 
     def load(self, offset: Size, dtype: str, lanes: int) -> Expr:
         """`offset` counts the pointer's own values, whatever the type of those that are loaded."""
@@ -67,27 +75,30 @@ class WeightReader:
     def __init__(self, weights: Argument, row_length: Size, is_image: bool, as_words: bool = False) -> None:
         self._weights, self._row_length, self._is_image = weights, row_length, is_image
         self._dtype, self._pack = ("int32", 2) if as_words else (weights.info.dtype, 1)
+        self._texel = VECTOR * self._pack
         if is_image:
-            size = row_length // (VECTOR * self._pack), math.prod(weights.info.shape) // row_length
+            size = row_length // self._texel, math.prod(weights.info.shape) // row_length
             run(tirx.call_extern("int32", f"image_of_{self._dtype}", weights.buffer.data, *size))
 
     def seek(self, numbers: Iterator[int], row: Expr, column: Expr) -> None:
         """Starts at a column that is a multiple of the values in one load."""
         address = address_of(self._weights, row * self._row_length + column)
         if self._is_image:
-            self._x, self._y = let(column // (VECTOR * self._pack), "x"), let(row, "y")
+            self._x, self._y = Array.allocate("x", 1, dtype="int32"), let(opaque(tirx.convert(row)), "y")
+            self._x[0] = tirx.convert(column // self._texel)
             address = tirx.call_extern(_ADDRESS, "image_or_buffer", 0, address)
         self._pointer = Pointer(numbers, address, self._weights.info.dtype)
 
-    def load(self, offset: int, lanes: int, advanced: Expr = 0) -> Expr:
-        """`lanes` weights. An image needs the sum of all that has been `advanced` since the seek."""
+    def load(self, offset: int, lanes: int) -> Expr:
         from_buffer = self._pointer.load(offset, self._dtype, lanes // self._pack)
         if not self._is_image:
             return from_buffer
-        texel = tirx.call_pure_extern("int32x2", "(int2)", self._x + (advanced + offset) // lanes, self._y)
+        texel = tirx.call_pure_extern("int32x2", "(int2)", self._x[0] + offset // self._texel, self._y)
         dtype, function = ("int32", "read_imagei") if self._dtype == "int32" else ("float32", "read_imagef")
         from_image = tirx.call_extern(vector_type(VECTOR, dtype), function, self._weights.buffer.data, texel)
         return tirx.call_extern(from_image.ty, "image_or_buffer", from_image, from_buffer)
 
     def advance(self, count: int) -> None:
         self._pointer.advance(count)
+        if self._is_image:
+            self._x[0] += count // self._texel

@@ -13,7 +13,8 @@ A thread's vectors of columns are interleaved with its neighbours', so that a wa
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,17 +22,20 @@ from tvm import tirx
 
 from tvm_acl_fusion.schedules.codegen.backend import EpilogueWriter, GemmOperands
 from tvm_acl_fusion.schedules.codegen.builder import Accumulators, let, loop, summation_block, when
-from tvm_acl_fusion.schedules.codegen.contraction import Contraction
+from tvm_acl_fusion.schedules.codegen.contraction import Contraction, Convolution, pixel_offset
 from tvm_acl_fusion.schedules.codegen.conversion import widen
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, filled, lanes_of, unravel
+from tvm_acl_fusion.schedules.codegen.intrinsics import opaque
 from tvm_acl_fusion.schedules.gpu.gemm import RegisterTile, write_result
 from tvm_acl_fusion.schedules.gpu.mobile import halves
-from tvm_acl_fusion.schedules.gpu.mobile.addressing import Pointer, WeightReader, address_of, either
+from tvm_acl_fusion.schedules.gpu.mobile.addressing import Pointer, WeightReader, address_of, either, fits_an_offset
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR, lane, work_groups
 from tvm_acl_fusion.schedules.ops import Declined
-from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, to_tir, typical
 from tvm_acl_fusion.schedules.ops.dots import FLOAT16, FLOAT32
 from tvm_acl_fusion.schedules.ops.targets import GpuTarget, Target
+
+_MOST_UNROLLED = 2  # steps
 
 Row = Callable[[Size, str, int], Expr]  # loads from one row of the input, as `Pointer.load` does
 
@@ -40,14 +44,19 @@ Row = Callable[[Size, str, int], Expr]  # loads from one row of the input, as `P
 class PointerTile(RegisterTile):
     image: bool = False  # whether the weights are an image, on a device that has such
 
+    @property
+    def pairs_weights(self) -> bool:
+        """Whether a load of eight halves holds four columns of two input channels."""
+        return self.dot == FLOAT16 and self.n0 == VECTOR
+
     def fields(self) -> dict[str, Any]:
         return super().fields() | {"image": self.image}
 
     def check(self, contraction: Contraction, target: Target) -> Declined | None:
         if self.threads[2] != 1:
             return Declined("this micro-kernel does not split K among threads")
-        if self.dot == FLOAT16 and self.n0 % halves.LANES:
-            return Declined(f"half arithmetic needs n0 in whole vectors of {halves.LANES}")
+        if self.dot == FLOAT16 and self.n0 * math.gcd(self.k0, 2) % halves.LANES:
+            return Declined(f"half arithmetic loads {halves.LANES} weights at once, from one or two input channels")
         if self.image and not (isinstance(target, GpuTarget) and target.has_images):
             return Declined("the device has no images")
         if self.image and (self.n0 % VECTOR or is_symbolic(contraction.groups, contraction.n, contraction.k)):
@@ -76,7 +85,7 @@ class _ThreadLoopNest:
     ) -> None:
         self.contraction, self.config, self.operands, self.writer = contraction, config, operands, writer
         self.is_half = config.dot == FLOAT16
-        self.lanes = halves.LANES if self.is_half else min(config.n0, VECTOR)  # weights in one load
+        self.lanes = min(config.n0, halves.LANES if self.is_half else VECTOR)  # adjacent columns in one load
         self.offsets = range(0, config.panel, self.lanes * config.threads[1])  # of a thread's loads from its first
         self.shares_a_pointer = shares_a_pointer(contraction, config.m0)
         self.numbers = itertools.count()
@@ -121,41 +130,60 @@ class _ThreadLoopNest:
         block = 0 if self.is_half else summation_block(contraction.taps * contraction.k)
         tile = Accumulators(config.m0, config.n0 // lanes, lanes, multiply_add, block)
         weights = WeightReader(self.operands.weights, contraction.k * config.panel, config.image, self.is_half)
-        with loop(contraction.taps, "tap") as tap:
-            pointers, rows = self._point_to(own_rows, tap)
-            weights.seek(self.numbers, panel * contraction.taps + tap, self.column)
-            with loop(steps, "step") as step:
+        pair, stride = 2 if config.pairs_weights else 1, config.k0 * contraction.k_stride
 
-                def load_weights(k: int) -> list[Expr]:
-                    advanced = step * (config.k0 * config.panel)
-                    return [let(weights.load(k * config.panel + x, self.lanes, advanced), "w") for x in self.offsets]
+        def load_weights(k: int) -> list[Expr]:
+            return [let(weights.load(k * config.panel + x, self.lanes * pair), "w") for x in self.offsets]
 
+        for tap, places in self._taps(own_rows[:1] if self.shares_a_pointer else own_rows):
+            pointers, rows = self._point_to(places)
+            weights.seek(self.numbers, panel * contraction.taps + tap, self.column * pair)
+            with loop(_hidden(steps), "step") as step:
+                # One 32-bit offset that advances costs less than a 64-bit addition to each of several pointers.
+                if len(pointers) > 1 and fits_an_offset(contraction.k * contraction.k_stride):
+                    pointers, rows = [], [_shifted(row, step * stride) for row in rows]
                 (self._half_step if self.is_half else self._step)(tile, rows, load_weights)
                 tile.end_step(tap * steps + step, config.k0)
                 for pointer in pointers:
-                    pointer.advance(config.k0 * contraction.k_stride)
+                    pointer.advance(stride)
                 weights.advance(config.k0 * config.panel)
         tile.finish()
         return tile
 
-    def _point_to(self, own_rows: Sequence[Expr], tap: Expr) -> tuple[list[Pointer], list[Row]]:
+    def _taps(self, rows: Sequence[Expr]) -> Iterator[tuple[Expr, list[tuple[Expr, Expr]]]]:
+        """Emits the loop over taps. Yields each with the offset of each row, and whether that exists."""
+        conv, table = self.contraction, None if self.shares_a_pointer else self.operands.indirection
+        if table or not isinstance(conv, Convolution) or conv.k != self.config.k0 or conv.taps == 1:
+            with loop(_hidden(conv.taps), "tap") as tap:
+                yield tap, [(table or conv.row)(self.group, m, tap) for m in rows]
+            return
+        # A tap of one step is too short to find its rows anew, so the windows' corners stay in registers.
+        corners = [[*map(_kept, conv.pixel(m, 0)[0])] for m in rows]
+        starts = [_kept(pixel_offset(conv.source, *corner) + conv.group_offset(self.group)) for corner in corners]
+        with loop(conv.height.kernel, "r") as r:
+            down = r * conv.height.dilation
+            has_row = [_kept(conv.height.contains(y + down)) for _, y, _ in corners]
+            with loop(conv.width.kernel, "s") as s:
+                right = s * conv.width.dilation
+                distance = _kept(down * conv.source.strides[1] + right * conv.source.strides[2])
+                exist = [
+                    all_of(a, conv.width.contains(x + right)) for a, (_, _, x) in zip(has_row, corners, strict=True)
+                ]
+                yield r * conv.width.kernel + s, [(x + distance, e) for x, e in zip(starts, exist, strict=True)]
+
+    def _point_to(self, places: Sequence[tuple[Expr, Expr]]) -> tuple[list[Pointer], list[Row]]:
         """Emits the pointers to one tap of the input. Returns them, and the function that loads from each row."""
-        contraction, source, zeros = self.contraction, self.operands.source, self.operands.zero_row
-        locate, dtype = self.operands.indirection or contraction.row, source.info.dtype
-        if self.shares_a_pointer:
-            pointer = Pointer(self.numbers, address_of(source, contraction.row(self.group, own_rows[0], tap)[0]), dtype)
-            return [pointer], [_shifted(pointer.load, i * contraction.row_stride) for i in range(len(own_rows))]
+        source, zeros = self.operands.source, self.operands.zero_row
         pointers, rows = [], []
-        for m in own_rows:
-            offset, exists = map(let, locate(self.group, m, tap))
-            if exists is True or zeros:
-                address = either(exists, address_of(source, offset), zeros and zeros.address(0))
-                pointers.append(pointer := Pointer(self.numbers, address, dtype))
-                rows.append(pointer.load)
-            else:  # a row of zeros would be as long as the whole image, so it reads the first pixel and drops that
-                address = either(exists, address_of(source, offset), source.address(0))
-                pointers.append(pointer := Pointer(self.numbers, address, dtype))
-                rows.append(_masked(pointer.load, exists, self._padding()))
+        for offset, exists in ((let(offset), _kept(exists)) for offset, exists in places):
+            # Where a row of zeros would be as long as the whole image, it reads the first pixel and drops that.
+            is_masked = exists is not True and not zeros
+            address = address_of(source, tirx.Select(exists, offset, 0) if is_masked else offset)
+            address = either(exists, address, zeros.address(0)) if zeros else address
+            pointers.append(pointer := Pointer(self.numbers, address, source.info.dtype))
+            rows.append(_masked(pointer.load, exists, self._padding()) if is_masked else pointer.load)
+        if self.shares_a_pointer:
+            rows = [_shifted(rows[0], i * self.contraction.row_stride) for i in range(self.config.m0)]
         return pointers, rows
 
     def _padding(self) -> Expr:
@@ -173,20 +201,42 @@ class _ThreadLoopNest:
                 for m, value in enumerate(values):
                     tile.accumulate(m, lane(value, k), weights)
 
+    def _half_weights(self, load_weights: Callable[[int], list[Expr]]) -> Iterator[list[Expr]]:
+        """Loads the weights of each input channel of a step, when they are asked for."""
+        if not self.config.pairs_weights:
+            yield from map(load_weights, range(self.config.k0))
+            return
+        for k in range(0, self.config.k0, 2):
+            yield from ([four] for four in halves.in_fours(load_weights(k)[0]))
+
     def _half_step(self, tile: Accumulators, rows: Sequence[Row], load_weights: Callable[[int], list[Expr]]) -> None:
         k0, vectors = self.config.k0, len(self.offsets)
+        panel = self._half_weights(load_weights)
         lanes, sums = source_lanes(self.contraction, k0), halves.PartialSums(len(rows) * vectors, self.lanes)
         for first in range(0, k0, lanes):
             offset = first * self.contraction.k_stride
             loads = [row(offset, "int32", lanes // 2) if lanes > 1 else row(offset, "int16", 1) for row in rows]
             words = [let(x if lanes > 1 else x.astype("int32")) for x in loads]
             for k in range(lanes):
-                for v, weights in enumerate(load_weights(first + k)):
+                for v, weights in enumerate(next(panel)):
                     for m, word in enumerate(words):
                         sums.add_product(m * vectors + v, halves.spread(word, k, self.lanes), weights)
         for m in range(len(rows)):
             for v, partial in enumerate(x for i in range(vectors) for x in sums.take(m * vectors + i)):
                 tile[m, v] += partial
+
+
+def _kept(value: Expr) -> Expr:
+    """Computes it once, here. TVM would put its expression in place of each use."""
+    value = to_tir(value)
+    return value if isinstance(value, int) else let(opaque(value))
+
+
+def _hidden(count: Size) -> Expr:
+    """A loop's count that the driver cannot see. Mesa ignores `#pragma unroll 1`, and spills in what it unrolls."""
+    if not isinstance(count, int) or count <= _MOST_UNROLLED:
+        return count
+    return let(tirx.call_extern("int32", "(int)get_group_id", 1) + count, "count")  # our grids have one axis
 
 
 def _shifted(row: Row, distance: Size) -> Row:
@@ -197,6 +247,6 @@ def _masked(row: Row, exists: Expr, padding: Expr) -> Row:
     def load(offset: Size, dtype: str, lanes: int) -> Expr:
         value = let(row(offset, dtype, lanes))
         scalar = filled(padding, 1, "int32").astype(value.ty.dtype.with_lanes(1))
-        return tirx.if_then_else(exists, value, filled(scalar, lanes_of(value)))
+        return _kept(tirx.if_then_else(exists, value, filled(scalar, lanes_of(value))))
 
     return load

@@ -16,6 +16,10 @@ def spread(words: Expr, index: int, lanes: int) -> Expr:
     return tirx.call_pure_extern(dtype, f"spread_half{lanes}", lane(words, index // 2), index % 2)
 
 
+def in_fours(words: Expr) -> list[Expr]:
+    return [pack([lane(words, i), lane(words, i + 1)]) for i in range(0, lanes_of(words), 2)]
+
+
 class PartialSums:
     """Vectors of `lanes` sums in halves."""
 
@@ -30,8 +34,7 @@ class PartialSums:
 
     def take(self, index: int) -> list[Expr]:
         """One vector of sums as float32, in vectors of four. It starts again from zero."""
-        words = let(self._sums[index], "sums")
-        pairs = [pack([lane(words, i), lane(words, i + 1)]) for i in range(0, lanes_of(words), 2)]
-        widened = [let(tirx.call_extern(vector_type(VECTOR), "widen_half4", pair)) for pair in pairs]
+        fours = in_fours(let(self._sums[index], "sums"))
+        widened = [let(tirx.call_extern(vector_type(VECTOR), "widen_half4", four)) for four in fours]
         self._sums[index] = self._zero
         return widened

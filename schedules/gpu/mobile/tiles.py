@@ -46,8 +46,9 @@ def _threads(gemm: Contraction, m0: int, n0: int, target: GpuTarget) -> tuple[in
 
 def _shape(gemm: Contraction, dot: Dot, target: GpuTarget) -> tuple[int, int, int]:
     """(m0, n0, k0) for a problem with plenty of rows."""
-    if dot == FLOAT16:  # a row takes 4 registers of half sums, 8 of totals and 4 of input
-        return (3 if shares_a_pointer(gemm, 3) else 2), halves.LANES, _k0(gemm, halves.LONGEST_SUM)
+    if dot == FLOAT16:  # each half sum has a float32 total beside it
+        k0 = _k0(gemm, halves.LONGEST_SUM)
+        return (2, 8, k0) if k0 % 2 else (4 if shares_a_pointer(gemm, 4) else 3, 4, k0)
     is_short = known_divisor(gemm.k) == typical(gemm.k) < 2 * VECTOR
     k0 = gemm.k if is_short else _k0(gemm, max(source_lanes(gemm, halves.LANES), VECTOR))
     if typical(gemm.n) <= 2:
@@ -56,7 +57,7 @@ def _shape(gemm: Contraction, dot: Dot, target: GpuTarget) -> tuple[int, int, in
     if target.architecture == "midgard" or (dot.accumulator != "int32" and summation_block(gemm.taps * gemm.k)):
         return 2, 4, k0
     # A scalar from the input takes one register and a whole address, so it should feed more columns.
-    return (3, 8, k0) if source_lanes(gemm, k0) == 1 and typical(gemm.n) % 8 == 0 else (4, 4, k0)
+    return (2, 8, k0) if source_lanes(gemm, k0) == 1 and typical(gemm.n) % 8 == 0 else (4, 4, k0)
 
 
 def default(gemm: Contraction, dot: Dot, target: GpuTarget) -> PointerTile:
@@ -74,7 +75,7 @@ def candidates(gemm: Contraction, dot: Dot, target: GpuTarget) -> list[PointerTi
     """Tiles for the tuner, the most promising first. Those with eight sums or fewer allow full occupancy."""
     first = default(gemm, dot, target)
     if dot == FLOAT16:
-        shapes, steps = [(3, 8), (2, 8), (1, 8), (4, 8), (1, 16), (2, 16)], [first.k0, _k0(gemm, 16)]
+        shapes, steps = [(4, 4), (3, 8), (2, 4), (2, 8), (5, 4), (3, 4), (1, 8), (1, 4)], [first.k0, _k0(gemm, 16)]
     else:
         shapes = [(4, 4), (2, 4), (5, 4), (3, 8), (2, 8), (6, 4), (4, 8), (3, 4), (1, 4), (1, 8), (4, 2)]
         steps = [first.k0, _k0(gemm, 4), _k0(gemm, 8), _k0(gemm, 16)]
