@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Launch, Plan
 from tvm_acl_fusion.schedules.algorithms.concat import ConcatCopy
 from tvm_acl_fusion.schedules.algorithms.depthwise import Depthwise
+from tvm_acl_fusion.schedules.algorithms.depthwise_neon import NeonIntegerDepthwise
 from tvm_acl_fusion.schedules.algorithms.elementwise import ElementwiseLoop
 from tvm_acl_fusion.schedules.algorithms.gemm import Direct, Gemm, Indirect
 from tvm_acl_fusion.schedules.algorithms.norm import RowLayerNorm, RowSoftmax
@@ -28,6 +29,7 @@ ALGORITHMS: list[Algorithm] = [
     Winograd(),
     BandedWinograd(),
     OnTheFlyWinograd(),
+    NeonIntegerDepthwise(),
     Depthwise(),
     WindowPool(),
     AxisReduction(),

@@ -16,16 +16,16 @@ from tvm import tirx
 
 from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel, tir_kernel
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter, Point
-from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, let, when
+from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, let, summation_block, when
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder
 from tvm_acl_fusion.schedules.codegen.contraction import contraction_of, pixel_offset, window_axes
 from tvm_acl_fusion.schedules.codegen.conversion import centred, scaled, widen
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, guarded, unravel
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, guarded, round_up, unravel
 from tvm_acl_fusion.schedules.codegen.k_packing import accumulator_scale, is_integer
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR
 from tvm_acl_fusion.schedules.ops import Declined, DepthwiseConv2d, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import is_symbolic, typical
-from tvm_acl_fusion.schedules.ops.dots import FLOAT32, S16
+from tvm_acl_fusion.schedules.ops.dots import DOTS, FLOAT16, FLOAT32, S16, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, GpuTarget, Target
 
@@ -37,9 +37,11 @@ class DepthwiseConfig:
     m0: int  # pixels in a span
     n0: int  # channels in a vector
     channel_splits: int = 1  # parts of the channels that a CPU's threads share out
+    dot: Dot = FLOAT32  # unless it is another, the kernel computes in 32 bits
 
     def fields(self) -> dict[str, Any]:
-        return {"m0": self.m0, "n0": self.n0} | ({"block": self.channel_splits} if self.channel_splits != 1 else {})
+        sizes = {"m0": self.m0, "n0": self.n0, "dot": self.dot.name}
+        return sizes | ({"block": self.channel_splits} if self.channel_splits != 1 else {})
 
 
 @te_kernel
@@ -50,20 +52,31 @@ def pack_depthwise_weights(kernel: Kernel, weights: Placeholder) -> Element:
     return lambda r, s, c: weights(c, r, s, 0)
 
 
+def fetch_pixel(codegen: Codegen, source: Argument, channels: int, offset: Expr, point: Point) -> Expr:
+    """The stored values that a point's output channels read. The output has so many `channels`."""
+    multiplier, stride = channels // source.info.shape[3], source.info.strides[3]
+    if multiplier == 1 or point.lanes == 1:
+        return codegen.fetch(source, offset + point.column // multiplier * stride, point.lanes, stride)
+    return source[offset + tirx.Ramp(tirx.convert(point.column), 1, point.lanes) // multiplier * stride]
+
+
 @tir_kernel
 def depthwise(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: Argument, weights: Argument) -> None:
     config, (height, width) = kernel.config, window_axes(kernel.problem)
     batch, _, _, channels = kernel.problem.output.shape
-    multiplier, stride = channels // source.info.shape[3], source.info.strides[3]
     in_integers = is_integer(kernel.problem)
-    multiply_add = codegen.multiply_add(S16 if in_integers else FLOAT32)
+    multiply_add = codegen.multiply_add(S16 if in_integers else config.dot)
+    bias, writer = (None, writer) if in_integers else writer.split_bias()
+
+    def operand(stored: Expr, info: TensorInfo) -> Expr:
+        return stored if config.dot == FLOAT16 else widen(stored, info, codegen.math)
 
     def load_pixel(offset: Expr, point: Point) -> Expr:
-        if multiplier == 1 or point.lanes == 1:
-            stored = codegen.fetch(source, offset + point.column // multiplier * stride, point.lanes, stride)
-        else:
-            stored = source[offset + tirx.Ramp(tirx.convert(point.column), 1, point.lanes) // multiplier * stride]
-        return centred(stored, source.info) if in_integers else widen(stored, source.info, codegen.math)
+        stored = fetch_pixel(codegen, source, channels, offset, point)
+        return centred(stored, source.info) if in_integers else operand(stored, source.info)
+
+    def load_weights(tap: Expr, point: Point) -> Expr:
+        return let(operand(codegen.fetch(weights, tap * channels + point.column, point.lanes), weights.info), "w")
 
     rows = batch * height.outputs
     for point, span in codegen.spans(rows, width, channels, config.m0, config.n0, config.channel_splits):
@@ -71,14 +84,12 @@ def depthwise(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: 
         for pixel in range(span.length):
             for s in range(width.kernel):
                 uses[pixel * width.stride + s * width.dilation].append((pixel, s))
-        tile = Accumulators(span.length, 1, point.lanes, multiply_add)
+        initial = codegen.initial_sums(bias, point.column, point.lanes, multiply_add.dtype) if bias else None
+        tile = Accumulators(span.length, 1, point.lanes, multiply_add, initial=initial)
         image, output_y = unravel(point.row, (batch, height.outputs))
         for r, y, row_exists in codegen.window_rows(height, output_y):
             first = let(pixel_offset(source.info, image, y, width.source(span.start, 0)), "first")
-            taps = [
-                let(codegen.load(weights, (r * width.kernel + s) * channels + point.column, point.lanes), "w")
-                for s in range(width.kernel)
-            ]
+            taps = [load_weights(r * width.kernel + s, point) for s in range(width.kernel)]
             for distance in sorted(uses):
                 if (exists := all_of(row_exists, span.reads(distance))) is not False:
                     value = let(guarded(exists, load_pixel(first + distance * source.info.strides[2], point)))
@@ -97,13 +108,25 @@ def _widest_gpu_vector(problem: Problem) -> int:
     return math.gcd(channels, VECTOR) if channels == problem.inputs[0].shape[3] else 1
 
 
-def _cpu_config(problem: Problem, target: CpuTarget) -> DepthwiseConfig:
+def cpu_config(problem: Problem, longest: int, lanes: int, dot: Dot, multiple: int = 1) -> DepthwiseConfig:
+    """Cuts a row into even spans of at most `longest` pixels, whose length is rounded up to a `multiple`."""
     _, _, width, channels = problem.output.shape
-    longest = max(1, min(14, target.registers - problem.inputs[1].shape[2] - 2))
     # The convs around a small image share out its channels among the threads, so this does the same.
-    by_channels = typical(problem.output.size) < channels**2 // 6 and channels % (2 * target.lanes) == 0
+    by_channels = typical(problem.output.size) < channels**2 // 6 and channels % (2 * lanes) == 0
     m0 = min(longest, _SYMBOLIC_SPAN) if is_symbolic(width) else ceil_div(width, ceil_div(width, longest))
-    return DepthwiseConfig(m0, target.lanes, 2 if by_channels else 1)
+    return DepthwiseConfig(round_up(m0, multiple), lanes, 2 if by_channels else 1, dot)
+
+
+def _cpu_dots(problem: Problem, target: CpuTarget) -> list[Dot]:
+    """A large kernel has too long a sum for halves."""
+    is_short = not summation_block(contraction_of(problem).taps, "float16")
+    in_halves = problem.half_arithmetic and FLOAT16 in target.dots and problem.inputs[0].dtype == "float16"
+    return [FLOAT16, FLOAT32] if in_halves and is_short else [FLOAT32]
+
+
+def _cpu_config(problem: Problem, target: CpuTarget) -> DepthwiseConfig:
+    longest, dot = max(1, min(14, target.registers - problem.inputs[1].shape[2] - 2)), _cpu_dots(problem, target)[0]
+    return cpu_config(problem, longest, target.lanes_for(dot), dot)
 
 
 def _gpu_config(problem: Problem, target: GpuTarget) -> DepthwiseConfig:
@@ -126,21 +149,26 @@ class Depthwise(Algorithm):
 
     def search_space(self, problem: Problem, target: Target) -> Iterable[DepthwiseConfig]:
         if isinstance(target, CpuTarget):
-            return [DepthwiseConfig(m0, target.lanes) for m0 in (8, 7, 14, 4, 12, 6, 16, 5, 10, 3, 2, 1)]
+            spans, dots = (8, 7, 14, 4, 12, 6, 16, 5, 10, 3, 2, 1), _cpu_dots(problem, target)
+            return [DepthwiseConfig(m0, target.lanes_for(dot), dot=dot) for dot in dots for m0 in spans]
         return [DepthwiseConfig(m0, n0) for n0 in (4, 2, 1) for m0 in (1, 2, 4, 7, 8)]
 
     def check_config(self, problem: Problem, config: DepthwiseConfig, target: Target) -> Declined | None:
         if isinstance(target, CpuTarget):
-            return target.check_tile(config.m0, config.n0)
+            if config.dot not in (dots := _cpu_dots(problem, target)):
+                return Declined(f"for these types on this target, dot is one of {[dot.name for dot in dots]}")
+            return target.check_tile(config.m0, config.n0, config.dot)
         widest = _widest_gpu_vector(problem)
+        if config.dot != FLOAT32:
+            return Declined("a GPU's depthwise conv has no dot")
         return Declined(f"n0 must divide {widest}") if widest % config.n0 else None
 
     def configs_from(self, fields: Mapping[str, Any], target: Target) -> Iterable[DepthwiseConfig]:
-        return [DepthwiseConfig(fields["m0"], fields["n0"], fields.get("block", 1))]
+        return [DepthwiseConfig(fields["m0"], fields["n0"], fields.get("block", 1), DOTS[fields["dot"]])]
 
     def plan(self, plan: Plan, config: DepthwiseConfig) -> None:
         source, weights = plan.inputs
         channels, height, width, _ = weights.info.shape
-        packed = TensorInfo((height, width, channels), "int32" if is_integer(plan.problem) else "float32")
+        packed = TensorInfo((height, width, channels), "int32" if is_integer(plan.problem) else config.dot.weights)
         weights = plan.add(pack_depthwise_weights, {"weights": weights}, packed, problem=Problem(None, (), packed))
         plan.finish(depthwise, {"source": source, "weights": weights}, config, contraction_of(plan.problem).flops)

@@ -1,5 +1,6 @@
 """Convs, transposed convs and matmuls as one GEMM: implicit, through an indirection table, or after im2col."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -13,13 +14,13 @@ from tvm_acl_fusion.schedules.codegen.contraction import Contraction, Convolutio
 from tvm_acl_fusion.schedules.codegen.conversion import scaled
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div, lanes_of
 from tvm_acl_fusion.schedules.cpu import cost_model as cpu_costs
-from tvm_acl_fusion.schedules.cpu.gemm import CpuTile
+from tvm_acl_fusion.schedules.cpu.gemm import CpuTile, widens_panels
 from tvm_acl_fusion.schedules.cpu.rows import span_runs
 from tvm_acl_fusion.schedules.gpu import tiles as gpu_tiles
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR
 from tvm_acl_fusion.schedules.ops import MAX_ELEMENTS, Conv2d, ConvTranspose2d, Declined, MatMul, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
-from tvm_acl_fusion.schedules.ops.dots import DOTS, FLOAT32, TENSOR_CORE_DOTS, Dot
+from tvm_acl_fusion.schedules.ops.dots import DOTS, FLOAT16, FLOAT32, TENSOR_CORE_DOTS, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, GpuTarget, Target
 
@@ -28,6 +29,8 @@ def _emit_gemm(kernel: Kernel, gemm: Contraction, writer: EpilogueWriter, operan
     problem, dot, codegen = kernel.problem, kernel.config.dot, writer.codegen
     source, weights = operands["source"], operands["weights"]
     table, compensation = operands.get("indirection"), operands.get("compensation")
+    if dot == FLOAT16:
+        source = source.seen_as(gemm.source)
     if dot.is_packed:
         source, weights = source.seen_as(gemm.source), weights.seen_as(TensorInfo(weights.info.shape[:-1], "int32"))
 
@@ -38,13 +41,19 @@ def _emit_gemm(kernel: Kernel, gemm: Contraction, writer: EpilogueWriter, operan
         return offset + gemm.group_offset(g), offset >= 0
 
     def dequantize(value: Expr, group: Expr, column: Expr) -> Expr:
-        if compensation:
-            value = value - codegen.fetch(compensation, group * compensation.info.shape[1] + column, lanes_of(value))
+        if compensation and not codegen.starts_from_bias:
+            value = value + codegen.fetch(compensation, group * compensation.info.shape[1] + column, lanes_of(value))
         return scaled(value, k_packing.accumulator_scale(problem)) if dot.accumulator == "int32" else value
 
     padding = k_packing.padding_word(problem, dot)
     gemm_operands = GemmOperands(
-        source, weights, look_up if table else None, operands.get("zero_row"), padding, dequantize
+        source,
+        weights,
+        look_up if table else None,
+        operands.get("zero_row"),
+        padding,
+        dequantize,
+        compensation=compensation if codegen.starts_from_bias else None,
     )
     kernel.config.emit(gemm, gemm_operands, writer)
 
@@ -86,16 +95,21 @@ class _SingleGemm(Algorithm):
     def contraction(self, problem: Problem, dot: Dot) -> Contraction:
         return contraction_of(k_packing.k_packed(problem, dot))
 
-    def cpu_tiles(self, problem: Problem, target: CpuTarget) -> list[tuple[float, CpuTile]]:
-        dot = k_packing.legal_dots(problem, target)[0]
-        return cpu_costs.ranked(self.contraction(problem, dot), dot, target)
+    def row_length(self, problem: Problem) -> Size:
+        """The length of an output row, if a CPU's tile lies within one."""
+        return 0
+
+    def cpu_tiles(self, problem: Problem, target: CpuTarget, dot: Dot | None = None) -> list[tuple[float, CpuTile]]:
+        dot = dot or k_packing.legal_dots(problem, target)[0]
+        widens = widens_panels(problem.inputs[1], dot, target)
+        return cpu_costs.ranked(self.contraction(problem, dot), dot, target, self.row_length(problem), widens)
 
     def cpu_cycles(self, problem: Problem, target: CpuTarget) -> float:
         return self.cpu_tiles(problem, target)[0][0]
 
     def cost(self, problem: Problem, target: Target) -> float:
         if isinstance(target, CpuTarget):
-            return cpu_costs.with_cold_weights(self.cpu_cycles(problem, target), problem.inputs[1].nbytes)
+            return cpu_costs.with_cold_weights(self.cpu_cycles(problem, target), problem.inputs[1].nbytes, target)
         return gpu_tiles.cycles(contraction_of(problem), target) if target.local_memory else self.gpu_rank
 
     def default_config(self, problem: Problem, target: Target) -> GemmTile:
@@ -116,9 +130,10 @@ class _SingleGemm(Algorithm):
         return gpu_tiles.cycles(packed, target, dot) + copying < gpu_tiles.cycles(contraction_of(problem), target)
 
     def search_space(self, problem: Problem, target: Target) -> Iterable[GemmTile]:
-        if isinstance(target, CpuTarget):
-            return cpu_costs.with_other_blocks([tile for _, tile in self.cpu_tiles(problem, target)])
         dots = k_packing.legal_dots(problem, target)
+        if isinstance(target, CpuTarget):
+            rankings = ([tile for _, tile in self.cpu_tiles(problem, target, dot)] for dot in dots)
+            return interleaved(map(cpu_costs.with_other_blocks, rankings))
         return interleaved(gpu_tiles.candidates(self.contraction(problem, dot), dot, target) for dot in dots)
 
     def check_config(self, problem: Problem, config: GemmTile, target: Target) -> Declined | None:
@@ -131,11 +146,15 @@ class _SingleGemm(Algorithm):
 
     def _source_element(self, problem: Problem, dot: Dot) -> TensorInfo:
         plain = replace(problem.inputs[0], order=None, view=None)
-        return k_packing.source_element(problem, dot) if dot.is_packed else plain
+        return k_packing.source_element(problem, dot) if dot != FLOAT32 else plain
 
     def plan_source(self, plan: Plan, tile: GemmTile) -> Operand:
         """Adds the kernel that rearranges the source, if it needs one."""
         source, dot = plan.inputs[0], tile.dot
+        if dot == FLOAT16 and source.info.dtype != dot.source:  # as it lies in memory, which needs no gathers
+            flat = Operand(source.number, TensorInfo((math.prod(source.info.buffer_shape),), source.info.dtype))
+            halves = replace(flat.info, dtype=dot.source)
+            return plan.add(packing.narrow_source, {"source": flat}, halves, problem=Problem(None, (), halves))
         if not dot.is_packed or k_packing.is_k_packed(plan.problem, dot):
             return source
         return plan.add(packing.pack_source, {"source": source}, self.contraction(plan.problem, dot).source, dot)
@@ -179,9 +198,8 @@ class Direct(_SingleGemm):
             return len(span_runs(width, m0)) <= 4  # each kind of border is a copy of the code
         return True
 
-    def cpu_tiles(self, problem: Problem, target: CpuTarget) -> list[tuple[float, CpuTile]]:
-        dot, row_length = k_packing.legal_dots(problem, target)[0], problem.output.shape[2]
-        return cpu_costs.ranked(self.contraction(problem, dot), dot, target, row_length if _has_window(problem) else 0)
+    def row_length(self, problem: Problem) -> Size:
+        return problem.output.shape[2] if _has_window(problem) else 0
 
     def cpu_cycles(self, problem: Problem, target: CpuTarget) -> float:
         """Of a symbolic width, the first and the last span of each row read a padded copy, and take longer."""

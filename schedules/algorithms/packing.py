@@ -38,6 +38,10 @@ def pack_weights(kernel: Kernel, weights: Placeholder) -> Element:
     padded_k, width, words = *kernel.epilogue.outputs[0].shape[2:4], dot.packed_k(gemm.k)
 
     def element(g: Expr, panel: Expr, row: Expr, n: Expr, part: Expr = 0) -> Expr:
+        if dot.kr:  # the words that are loaded together hold (K / kr, column, kr)
+            run, n, k = unravel((row % dot.vector * width + n) * dot.pack + part, (0, width, dot.kr))
+            k += run * dot.kr
+            row, part = row // dot.vector * dot.vector + k // dot.pack, k % dot.pack
         column = tirx.min(panel * width + n, gemm.n - 1)  # results past the last column are never stored
         tap, word = unravel(row, (gemm.taps, words)) if gemm.taps > 1 else (0, row)
         k = word * dot.pack + part
@@ -59,13 +63,13 @@ def with_source_zero_point(problem: Problem) -> Problem:
 
 @te_kernel
 def zero_point_compensation(kernel: Kernel, weights: Placeholder) -> Element:
-    """For each (group, column), the source's zero point times the sum of the weights."""
+    """For each (group, column), minus the source's zero point times the sum of the weights."""
     gemm, zero = contraction_of(kernel.problem), k_packing.zero_point(kernel.problem, kernel.config)
     tap, k = te.reduce_axis((0, gemm.taps), "tap"), te.reduce_axis((0, gemm.k), "k")
 
     def total(g: Expr, n: Expr) -> Expr:
         index, exists = gemm.weight(g, tap, k, tirx.min(n, gemm.n - 1))
-        return te.sum(guarded(exists, centred(weights.stored(*index), weights.info)) * zero, [tap, k])
+        return te.sum(guarded(exists, centred(weights.stored(*index), weights.info)) * (0 - zero), [tap, k])
 
     return te.compute(kernel.epilogue.outputs[0].shape, total, "total")
 
@@ -97,6 +101,11 @@ def im2col(kernel: Kernel, source: Placeholder) -> Element:
         return guarded(all_of(exists, padded_k == conv.k or k < conv.k), source(*index, g * conv.k + k))
 
     return element
+
+
+@te_kernel
+def narrow_source(kernel: Kernel, source: Placeholder) -> Element:
+    return source
 
 
 @te_kernel

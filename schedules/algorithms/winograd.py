@@ -63,7 +63,7 @@ def cpu_gemm_tiles(problem: Problem, size: int, target: CpuTarget) -> list[tuple
     """Tiles for the batched GEMM, with its cycles, the fastest first."""
     gemm = batched_gemm(problem, size)
     ranked = cpu_costs.ranked(MatrixProduct(gemm), dot_for(problem), target)
-    return [(cpu_costs.with_cold_weights(cycles, gemm.inputs[1].nbytes), tile) for cycles, tile in ranked]
+    return [(cpu_costs.with_cold_weights(cycles, gemm.inputs[1].nbytes, target), tile) for cycles, tile in ranked]
 
 
 def scratch_bytes(problem: Problem, size: int) -> int:
@@ -72,11 +72,11 @@ def scratch_bytes(problem: Problem, size: int) -> int:
     return gemm.inputs[0].nbytes + gemm.output.nbytes
 
 
-def cpu_transform_cycles(problem: Problem, size: int) -> float:
+def cpu_transform_cycles(problem: Problem, size: int, target: CpuTarget) -> float:
     """Both transforms are bound by memory, and take longer once their scratch tensors leave the caches."""
     scratch = scratch_bytes(problem, size)
-    is_cached = scratch * (_HEADROOM if problem.output.is_symbolic else 1) <= 4 * cpu_costs.L2_BYTES
-    return scratch / cpu_costs.WARM_BYTES_A_CYCLE * (1 if is_cached else 3)
+    is_cached = scratch * (_HEADROOM if problem.output.is_symbolic else 1) <= 4 * target.core.l2_bytes
+    return scratch / target.core.warm_bytes_a_cycle * (1 if is_cached else 3)
 
 
 class Winograd(Algorithm):
@@ -110,7 +110,7 @@ class Winograd(Algorithm):
 
     def cpu_configs(self, problem: Problem, size: int, target: CpuTarget) -> list[tuple[float, Config]]:
         """Configs for one tile size, with their cycles, the fastest first."""
-        transforms = cpu_transform_cycles(problem, size)
+        transforms = cpu_transform_cycles(problem, size, target)
         return [
             (cycles + transforms, WinogradConfig(size, tile)) for cycles, tile in cpu_gemm_tiles(problem, size, target)
         ]

@@ -80,11 +80,11 @@ class BandedWinograd(winograd.Winograd):
         """Each band reads all the weights, so they must stay in cache, and there must be bands for every thread."""
         cycles, tile = winograd.cpu_gemm_tiles(problem, size, target)[0]
         count, scratch_bytes = typical(math.prod(tile_grid(problem, size))), winograd.scratch_bytes(problem, size)
-        if batched_gemm(problem, size).inputs[1].nbytes > 3 * cost_model.L2_BYTES // 2 or count < 16 * tile.m0:
+        if batched_gemm(problem, size).inputs[1].nbytes > 3 * target.core.l2_bytes // 2 or count < 16 * tile.m0:
             return []
-        block = max(1, cost_model.L2_BYTES // 4 * count // (scratch_bytes * tile.m0))
+        block = max(1, target.core.l2_bytes // 4 * count // (scratch_bytes * tile.m0))
         config = BandedWinogradConfig(size, replace(tile, block=block), block * tile.m0)
-        return [(cycles + scratch_bytes / cost_model.WARM_BYTES_A_CYCLE * 1.2, config)]
+        return [(cycles + scratch_bytes / target.core.warm_bytes_a_cycle * 1.2, config)]
 
     def search_space(self, problem: Problem, target: Target) -> Iterable[Config]:
         assert isinstance(target, CpuTarget)

@@ -105,10 +105,9 @@ class OnTheFlyWinograd(winograd.Winograd):
             return []
         groups = ceil_div(count, m0)
         operations = side * side * count + 2 * groups * side * (side + 1)
-        computing = operations / 2 * conv.k * ceil_div(conv.n, target.lanes) * 1.1
-        cycles = cost_model.with_cold_weights(computing, 36 * conv.k * conv.n) + winograd.cpu_transform_cycles(
-            problem, size
-        )
+        computing = operations / target.core.fma_pipes * conv.k * ceil_div(conv.n, target.lanes) * 1.1
+        cycles = cost_model.with_cold_weights(computing, 36 * conv.k * conv.n, target)
+        cycles += winograd.cpu_transform_cycles(problem, size, target)
         return [(cycles, OnTheFlyWinogradConfig(size, ceil_div(count, groups), target.lanes))]
 
     def search_space(self, problem: Problem, target: Target) -> Iterable[Config]:

@@ -10,8 +10,9 @@ from tvm import tirx
 from tvm_acl_fusion.schedules.codegen.builder import Argument, MultiplyAdd
 from tvm_acl_fusion.schedules.codegen.contraction import Axis, Contraction, broadcast_strides
 from tvm_acl_fusion.schedules.codegen.conversion import widen
+from tvm_acl_fusion.schedules.codegen.epilogue import suits_halves, without_bias
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, offset_of
-from tvm_acl_fusion.schedules.codegen.math import Math
+from tvm_acl_fusion.schedules.codegen.math import Math, convert
 from tvm_acl_fusion.schedules.ops import Declined, Epilogue
 from tvm_acl_fusion.schedules.ops.dims import Size
 from tvm_acl_fusion.schedules.ops.dots import Dot
@@ -45,6 +46,7 @@ class GemmOperands(NamedTuple):
     padding: Expr = 0  # the word that padding reads as
     dequantize: Callable[[Expr, Expr, Expr], Expr] = lambda accumulator, group, column: accumulator
     wraps: bool = False  # whether integer accumulators may overflow, and must then wrap
+    compensation: Argument | None = None  # by (group, column), if the accumulators start from it
 
 
 class Codegen(ABC):
@@ -52,6 +54,7 @@ class Codegen(ABC):
 
     math: Math
     lanes: int  # float32 values in the widest load
+    starts_from_bias = False  # whether loading a bias into the accumulators is cheaper than adding it afterwards
 
     @abstractmethod
     def fetch(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
@@ -64,6 +67,10 @@ class Codegen(ABC):
     @abstractmethod
     def store(self, tensor: Argument, offset: Expr, value: Expr) -> None:
         """Narrows values to the tensor's storage type, and stores them."""
+
+    def initial_sums(self, bias: Argument, column: Expr, lanes: int, dtype: str) -> Callable[[int, int], Expr]:
+        """For `Accumulators` whose first column is this one."""
+        return lambda m, v: convert(self.load(bias, column + v * lanes, lanes), dtype)
 
     def definitions(self, kernel: Kernel) -> AbstractContextManager[None]:
         """Encloses the kernel's loop nest, and defines the helper functions that it may call."""
@@ -116,12 +123,24 @@ class EpilogueWriter:
         *outer, stride = broadcast_strides(tensor.info, len(shape))
         return tensor.info.offset + offset_of(row, shape[:-1], outer) + column * stride, stride
 
+    def split_bias(self) -> tuple[Argument | None, "EpilogueWriter"]:
+        """A bias for the accumulators to start from, if that pays, and a writer that does not add it again."""
+        split = self.codegen.starts_from_bias and without_bias(self.epilogue)
+        if not split:
+            return None, self
+        return self.inputs[split[0]], EpilogueWriter(self.codegen, split[1], self.inputs, self.outputs)
+
     def write(self, row: Expr, column: Expr, value: Expr, lanes: int) -> None:
         """`row` is the flat index over all axes of the output but the last."""
+        in_halves = str(value.ty.dtype).startswith("float16")
+        if in_halves and not (self.codegen.math.takes_halves and suits_halves(self.epilogue)):
+            value, in_halves = convert(value, "float32"), False
         operands = []
         for tensor in self.inputs:
             offset, stride = self._offset_and_stride(tensor, row, column)
-            operands.append(self.codegen.load(tensor, offset, lanes, stride))
+            load = self.codegen.fetch if in_halves else self.codegen.load
+            operand = load(tensor, offset, lanes, stride)
+            operands.append(convert(operand, "float16") if in_halves else operand)
         for tensor, result in zip(self.outputs, self.codegen.evaluate(self.epilogue, value, operands), strict=True):
             self.codegen.store(tensor, self._offset_and_stride(tensor, row, column)[0], result)
 

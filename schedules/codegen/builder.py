@@ -166,10 +166,13 @@ class MultiplyAdd(NamedTuple):
 
 FMA = MultiplyAdd()
 LONGEST_PLAIN_DOT = 8192  # products; a longer serial float32 sum could drift by more than 1e-4
+_HALF_BLOCK = 64  # products; serial float16 sums of a whole layer have three to four times the error
 
 
-def summation_block(terms: Size) -> int:
+def summation_block(terms: Size, dtype: str = "float32") -> int:
     """The block size for a dot product of this length: near its square root, or 0 if a serial sum will do."""
+    if dtype == "float16":
+        return _HALF_BLOCK if terms > _HALF_BLOCK else 0
     is_long = is_symbolic(terms) or terms > LONGEST_PLAIN_DOT
     return 1 << max(typical(terms).bit_length() // 2, 10) if is_long else 0
 
@@ -177,23 +180,30 @@ def summation_block(terms: Size) -> int:
 class Accumulators:
     """A micro-kernel's tile of rows × vectors accumulators. Every index is a constant, so they live in registers.
 
-    With a `block`, float32 products are summed in blocks of that many terms, by `end_step` and `finish`.
+    With a `block`, float products are summed in blocks of that many terms, by `end_step` and `finish`.
+    `initial` gives the value that the sum at a (row, vector) starts from.
     """
 
-    def __init__(self, rows: int, vectors: int, lanes: int, multiply_add: MultiplyAdd = FMA, block: int = 0) -> None:
-        self.rows, self.vectors, self.lanes, self._add = rows, vectors, lanes, multiply_add.add
+    def __init__(
+        self,
+        rows: int,
+        vectors: int,
+        lanes: int,
+        multiply_add: MultiplyAdd = FMA,
+        block: int = 0,
+        initial: Callable[[int, int], Expr] | None = None,
+    ) -> None:
+        self.rows, self.vectors, self.lanes, self.add = rows, vectors, lanes, multiply_add.add
         self._zero, self._block = filled(0, lanes, multiply_add.dtype), block
-        self._sums = self._zeros("sums")
-        self._totals = self._zeros("totals") if block and multiply_add.dtype == "float32" else None
+        has_totals = block and multiply_add.dtype != "int32"
+        self._sums = self._allocate("sums", None if has_totals else initial)
+        self._totals = self._allocate("totals", initial) if has_totals else None
 
-    def _zeros(self, name: str) -> Array:
+    def _allocate(self, name: str, initial: Callable[[int, int], Expr] | None) -> Array:
         array = Array.allocate(name, self.rows * self.vectors, self.lanes, dtype=str(self._zero.ty.dtype.with_lanes(1)))
-        self._clear(array)
-        return array
-
-    def _clear(self, array: Array) -> None:
         for i in range(self.rows * self.vectors):
-            array[i] = self._zero
+            array[i] = initial(*divmod(i, self.vectors)) if initial else self._zero
+        return array
 
     def end_step(self, step: Expr, terms_in_a_step: int = 1) -> None:
         """After the last step of each block, moves the accumulators into the totals."""
@@ -202,7 +212,8 @@ class Accumulators:
             with when(tirx.convert(step % steps) >= steps - 1):
                 for i in range(self.rows * self.vectors):
                     self._totals[i] += self._sums[i]
-                self._clear(self._sums)
+                for i in range(self.rows * self.vectors):
+                    self._sums[i] = self._zero
 
     def finish(self) -> None:
         if self._totals:
@@ -219,4 +230,4 @@ class Accumulators:
         """Adds `value` times each vector of weights to one row."""
         value = let(filled(value, self.lanes), "a")
         for vector, weight in enumerate(weights):
-            self[row, vector] = self._add(self[row, vector], value, weight)
+            self[row, vector] = self.add(self[row, vector], value, weight)

@@ -36,8 +36,7 @@ def narrow(value: Expr, info: TensorInfo, math: Math) -> Expr:
     if info.quantization:
         if not is_constant(info.quantization.scale, 1):
             value = divide(value, filled(info.quantization.scale, lanes))
-        integer = math.nearest_integer(value, *info.quantization.centred_range(info.dtype))
-        return convert(integer + info.quantization.zero, info.dtype)
+        return math.quantize(value, info.quantization.zero, info.dtype)
     if info.dtype == "bfloat16":
         # Ties go away from zero, which saves three operations. The carry would turn some NaNs into numbers.
         bits = math.to_bits(value)

@@ -89,6 +89,15 @@ def adjacent(start: Expr, lanes: int) -> Expr:
     return start if lanes == 1 else tirx.Ramp(tirx.convert(start), 1, lanes)
 
 
+def part_of(vector: Expr, first: int, lanes: int) -> Expr:
+    """So many lanes of a vector, from `first` on."""
+    return vector if lanes == lanes_of(vector) else tirx.Shuffle([vector], list(range(first, first + lanes)))
+
+
+def concatenated(vectors: Sequence[Expr]) -> Expr:
+    return vectors[0] if len(vectors) == 1 else tirx.Shuffle(vectors, list(range(sum(map(lanes_of, vectors)))))
+
+
 def is_constant(value: Expr, number: float) -> bool:
     """Whether a value that may be a scalar argument is known to be this number."""
     return isinstance(value, int | float) and value == number

@@ -5,7 +5,7 @@ intrinsics, which are lowered after its last run.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import tvm_ffi
 from tvm import ir, tirx
@@ -61,20 +61,33 @@ def _lowerings() -> dict[str, tuple[Callable[[Expr], Expr], Callable[[Expr], Exp
     }
 
 
+def llvm_intrinsic(name: str, call: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(call.ty, f"llvm.{name}", *call.args)
+
+
+def define(name: str, lowerings: Mapping[str, Callable[[Expr], Expr]]) -> None:
+    """Registers an intrinsic, with its lowering for each kind of target."""
+    # The simplifier substitutes a pure call at each use of its name.
+    ir.register_op_attr(_PREFIX + name, "TCallEffectKind", tirx.CallEffectKind.ReadState.value)
+    ir.register_op_attr(_PREFIX + name, "TVectorizable", True)
+    ir.register_op_attr(_PREFIX + name, "TScriptPrinterName", name)
+    for target, lowering in lowerings.items():
+        tirx.register_intrin_lowering(_PREFIX + name, target, f=lowering)
+
+
 @functools.cache
 def register() -> None:
     for name, (for_llvm, for_opencl) in _lowerings().items():
-        # The simplifier substitutes a pure call at each use of its name.
-        ir.register_op_attr(_PREFIX + name, "TCallEffectKind", tirx.CallEffectKind.ReadState.value)
-        ir.register_op_attr(_PREFIX + name, "TVectorizable", True)
-        ir.register_op_attr(_PREFIX + name, "TScriptPrinterName", name)
-        tirx.register_intrin_lowering(_PREFIX + name, "llvm", f=for_llvm)
-        tirx.register_intrin_lowering(_PREFIX + name, "opencl", f=for_opencl)
+        define(name, {"llvm": for_llvm, "opencl": for_opencl})
+
+
+def call(name: str, result_type: Expr, *operands: Expr) -> Expr:
+    return tirx.call_intrin(result_type, _PREFIX + name, *operands)
 
 
 def _call(name: str, *operands: Expr) -> Expr:
     register()
-    return tirx.call_intrin(operands[0].ty, _PREFIX + name, *operands)
+    return call(name, operands[0].ty, *operands)
 
 
 def opaque(value: Expr, tag: int = 0) -> Expr:

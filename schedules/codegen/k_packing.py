@@ -9,15 +9,30 @@ import math
 import operator
 from dataclasses import replace
 
+from tvm_acl_fusion.schedules.codegen.builder import LONGEST_PLAIN_DOT
 from tvm_acl_fusion.schedules.codegen.contraction import contraction_of
 from tvm_acl_fusion.schedules.codegen.indexing import Expr
 from tvm_acl_fusion.schedules.ops import ChannelView, Conv2d, ConvTranspose2d, Quantization, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import is_at_least, is_symbolic
-from tvm_acl_fusion.schedules.ops.dots import BF16, FLOAT32, MMA, MMA_TF32, S8S8, S16, U8S8, Dot
+from tvm_acl_fusion.schedules.ops.dots import (
+    BF16,
+    BFMMLA,
+    FLOAT16,
+    FLOAT32,
+    MMA,
+    MMA_TF32,
+    S8S8,
+    S16,
+    SMMLA,
+    SMULL,
+    U8S8,
+    Dot,
+)
 from tvm_acl_fusion.schedules.ops.kernel import Problem
-from tvm_acl_fusion.schedules.ops.targets import Target
+from tvm_acl_fusion.schedules.ops.targets import CpuTarget, Target
 
 _LONGEST_INTEGER_SUM = 2**31 // 255**2  # products of 8-bit values that cannot overflow int32
+_MATRIX_FORMS = {S8S8: SMMLA, BF16: BFMMLA}
 
 
 def is_integer(problem: Problem) -> bool:
@@ -30,18 +45,30 @@ def integer_dot(weights: TensorInfo, target: Target) -> Dot:
     """The target's best dot product for these quantised weights."""
     assert weights.quantization
     fits_int8 = (weights.dtype, weights.quantization.zero) in [("int8", 0), ("uint8", 128)]
-    return next((dot for dot in (U8S8, S8S8) if fits_int8 and dot in target.dots), S16)
+    dots = (U8S8, S8S8, SMULL) if weights.quantization.is_narrow_range else (U8S8, S8S8)
+    return next((dot for dot in dots if fits_int8 and dot in target.dots), S16)
+
+
+def _with_matrix_form(dot: Dot, problem: Problem, target: Target) -> list[Dot]:
+    """Adds Arm's matrix instruction. It is the better one for several rows, unless it pads K further."""
+    if (matrix := _MATRIX_FORMS.get(dot)) not in target.dots:
+        return [dot]
+    gemm = contraction_of(problem)
+    return [matrix, dot] if gemm.m != 1 and matrix.packed_k(gemm.k) == dot.packed_k(gemm.k) else [dot, matrix]
 
 
 def legal_dots(problem: Problem, target: Target) -> list[Dot]:
     """The dot products that can compute the problem, the best first."""
     source, weights = problem.inputs
     if is_integer(problem):
-        return [S16 if source.dtype == "int16" else integer_dot(weights, target)]
+        return _with_matrix_form(S16 if source.dtype == "int16" else integer_dot(weights, target), problem, target)
     if is_symbolic(contraction_of(problem).k):
         return [FLOAT32]
     if weights.dtype == "bfloat16" and BF16 in target.dots:
-        return [BF16, FLOAT32]
+        return [*_with_matrix_form(BF16, problem, target), FLOAT32]
+    if problem.half_arithmetic and weights.dtype == "float16" and isinstance(target, CpuTarget):
+        gemm = contraction_of(problem)
+        return [FLOAT16, FLOAT32] if gemm.taps * gemm.k <= LONGEST_PLAIN_DOT else [FLOAT32]
     if weights.dtype == "float16" and MMA in target.dots:
         return [MMA if is_k_packed(problem, MMA) else MMA_TF32, FLOAT32]
     return [FLOAT32]
@@ -89,6 +116,8 @@ def accumulator_scale(problem: Problem) -> float:
 
 def k_packed(problem: Problem, dot: Dot) -> Problem:
     """The problem with its input channels counted in words. Each group's are padded to a whole vector."""
+    if dot == FLOAT16:
+        return replace(problem, inputs=(replace(problem.inputs[0], dtype=dot.source), problem.inputs[1]))
     if not dot.is_packed:
         return problem
     (source, weights), k = problem.inputs, contraction_of(problem).k

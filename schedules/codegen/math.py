@@ -11,7 +11,7 @@ from tvm import tirx
 from tvm_acl_fusion.schedules.codegen.builder import vector_type
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, filled, lanes_of
 from tvm_acl_fusion.schedules.codegen.intrinsics import divide, maximum, minimum, opaque_if_computed
-from tvm_acl_fusion.schedules.ops import Literal
+from tvm_acl_fusion.schedules.ops import Literal, Quantization, TensorInfo
 
 Let = Callable[[Expr], Expr]  # names a value, so that it is computed once
 
@@ -31,6 +31,8 @@ def convert(value: Expr, dtype: str) -> Expr:
 
 class Math:
     """Uses the device's own exp, erf and tanh. NaN passes through every operator, as it does in NumPy."""
+
+    takes_halves = False  # whether its sums and comparisons work on float16 too
 
     def __init__(self, let: Let) -> None:
         self._name = let
@@ -62,6 +64,10 @@ class Math:
         low, high = (filled(filled(bound, 1).astype("float32"), lanes_of(x)) for bound in (low, high))
         return convert(self.round(tirx.min(tirx.max(x, low), high)), "int32")
 
+    def quantize(self, x: Expr, zero: Expr, dtype: str) -> Expr:
+        """Rounds, adds the zero point, and saturates to an integer type."""
+        return convert(self.nearest_integer(x, *Quantization(zero).centred_range(dtype)) + zero, dtype)
+
     def to_bits(self, x: Expr) -> Expr:
         return tirx.reinterpret(typed_like(x, "int32"), x)
 
@@ -90,6 +96,16 @@ class Math:
     def gelu_tanh(self, x: Expr) -> Expr:
         return x * self.sigmoid(self.let(x * (x * x * 0.044715 + 1.0) * math.sqrt(8 / math.pi)))
 
+    def compares(self, info: TensorInfo) -> bool:
+        """Whether a tensor's values are best compared as they are stored."""
+        return False
+
+    def maximum(self, a: Expr, b: Expr) -> Expr:
+        return maximum(a, b)
+
+    def minimum(self, a: Expr, b: Expr) -> Expr:
+        return minimum(a, b)
+
     def relu(self, x: Expr) -> Expr:
         return select(x < 0.0, 0.0, x)
 
@@ -103,8 +119,8 @@ class Math:
             "sub": lambda a, b: a - b,
             "mul": lambda a, b: a * b,
             "div": divide,
-            "min": minimum,
-            "max": maximum,
+            "min": self.minimum,
+            "max": self.maximum,
             "prelu": lambda x, slope: select(x < 0.0, x * slope, x),
             "equal": tirx.EQ,
             "not_equal": lambda a, b: tirx.Or(tirx.Or(a < b, a > b), tirx.Or(tirx.isnan(a), tirx.isnan(b))),
@@ -153,6 +169,9 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 class PolynomialMath(Math):
     """For the CPU, where LLVM would call the C library once for each lane."""
+
+    def compares(self, info: TensorInfo) -> bool:
+        return bool(info.quantization) or (self.takes_halves and info.dtype == "float16")
 
     def from_bits(self, bits: Expr) -> Expr:
         return tirx.reinterpret(typed_like(bits, "float32"), bits)

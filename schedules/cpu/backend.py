@@ -1,21 +1,20 @@
 """Loads, stores and parallel loops on the CPU."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from math import gcd
 
 from tvm import tirx
 
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, Point, Span
-from tvm_acl_fusion.schedules.codegen.builder import FMA, Argument, MultiplyAdd, let, loop
+from tvm_acl_fusion.schedules.codegen.builder import Argument, MultiplyAdd, let, loop
 from tvm_acl_fusion.schedules.codegen.contraction import Axis
 from tvm_acl_fusion.schedules.codegen.conversion import narrow
 from tvm_acl_fusion.schedules.codegen.epilogue import evaluate
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, adjacent, filled, lanes_of, unravel
 from tvm_acl_fusion.schedules.codegen.math import PolynomialMath
-from tvm_acl_fusion.schedules.cpu import dot_intrinsics, fallback
+from tvm_acl_fusion.schedules.cpu import dot_intrinsics, fallback, neon
 from tvm_acl_fusion.schedules.cpu.rows import row_spans, vectors, window_rows
 from tvm_acl_fusion.schedules.ops import Epilogue
 from tvm_acl_fusion.schedules.ops.dims import Size, to_tir
@@ -28,14 +27,16 @@ _PARALLEL_CYCLES = 12_000  # a shorter kernel is done before other threads and t
 
 class CpuCodegen(Codegen):
     def __init__(self, target: CpuTarget, parallel: bool) -> None:
-        self.target, self.parallel, self.lanes, self.math = target, parallel, target.lanes, PolynomialMath(let)
+        self.target, self.parallel, self.lanes = target, parallel, target.lanes
+        self.math = (neon.NeonMath if target.is_neon else PolynomialMath)(let)
+        self.starts_from_bias = target.is_neon
 
     @classmethod
     def for_kernel(cls, target: CpuTarget, kernel: Kernel | None) -> "CpuCodegen":
         if kernel is None:
             return cls(target, parallel=True)
-        # Two FMAs issue in a cycle, and about 16 bytes move.
-        cycles = kernel.flops / (4 * target.lanes) + sum(tensor.nbytes for tensor in kernel.arguments) / 16
+        cycles = kernel.flops / (2 * target.lanes * target.core.fma_pipes)
+        cycles += sum(tensor.nbytes for tensor in kernel.arguments) / target.core.warm_bytes_a_cycle
         return cls(target, parallel=cycles >= _PARALLEL_CYCLES)
 
     def serial(self) -> "CpuCodegen":
@@ -55,14 +56,22 @@ class CpuCodegen(Codegen):
         has_an_instruction = tensor.info.dtype == "bfloat16" and lanes == self.target.lanes
         tensor[index] = dot_intrinsics.to_bfloat(value) if has_an_instruction else narrow(value, tensor.info, self.math)
 
-    def definitions(self, kernel: Kernel) -> AbstractContextManager[None]:
-        has_bfloats = any(tensor.dtype == "bfloat16" for tensor in kernel.arguments) and BF16 in self.target.dots
-        return dot_intrinsics.bfloat_definitions(self.target) if has_bfloats else nullcontext()
+    def initial_sums(self, bias: Argument, column: Expr, lanes: int, dtype: str) -> Callable[[int, int], Expr]:
+        if bias.info.dtype == dtype and lanes * tirx.const(0, dtype).ty.dtype.bits == 32 * self.lanes:
+            return lambda m, v: neon.reload(bias, column + v * lanes, dtype)
+        return super().initial_sums(bias, column, lanes, dtype)
 
-    def multiply_add(self, dot: Dot, wraps: bool = False) -> MultiplyAdd:
-        if not dot.is_packed:
-            return FMA
-        return MultiplyAdd(dot.accumulator, partial(dot_intrinsics.multiply_add, dot, self.target, wraps))
+    @contextmanager
+    def definitions(self, kernel: Kernel) -> Iterator[None]:
+        has_bfloats = any(tensor.dtype == "bfloat16" for tensor in kernel.arguments) and BF16 in self.target.dots
+        with (
+            dot_intrinsics.bfloat_definitions(self.target) if has_bfloats else nullcontext(),
+            neon.definitions() if self.target.is_neon else nullcontext(),
+        ):
+            yield
+
+    def multiply_add(self, dot: Dot) -> MultiplyAdd:
+        return dot_intrinsics.multiply_add(dot, self.target)
 
     def evaluate(self, epilogue: Epilogue, root: Expr, inputs: Sequence[Expr]) -> list[Expr]:
         return evaluate(epilogue, root, inputs, self.math, lanes_of(root))

@@ -1,30 +1,32 @@
-"""Ranks the CPU's GEMM tiles by estimated cycles, from the vector width and the number of registers."""
+"""Ranks the CPU's GEMM tiles by estimated cycles, from the core's registers, pipes, caches and memory."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tvm_acl_fusion.schedules.codegen.builder import summation_block
 from tvm_acl_fusion.schedules.codegen.contraction import Contraction
 from tvm_acl_fusion.schedules.codegen.indexing import ceil_div, round_up
 from tvm_acl_fusion.schedules.cpu.gemm import CpuTile
+from tvm_acl_fusion.schedules.cpu.micro_kernels import MicroKernel, micro_kernel
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
-from tvm_acl_fusion.schedules.ops.dots import S16, Dot
+from tvm_acl_fusion.schedules.ops.dots import FLOAT16, Dot
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget
 
-L2_BYTES = 1 << 20
-WARM_BYTES_A_CYCLE = 16  # for what the previous kernel wrote
-_COLD_BYTES_A_CYCLE = 6  # from DRAM or the last-level cache, where weights are within a model
-_L2_SHARE = 64 * 1024  # float32 values of one operand that stay in L2 beside the other's
 _LEAST_BLOCK_ROWS = 64  # each block fetches the weights again, so a smaller one would wait for them
 _ROW_POINTERS = 8  # that fit in general-purpose registers
+_LEAST_WIDENED_ROWS = 192  # that share the widening of a panel of halves
 _LEAST_SYMBOLIC = 24
-_FMA_LATENCY = 4  # cycles; two issue in each cycle
+_FMA_LATENCY = 4  # cycles
+_SPILLED_TOTALS = 1.04  # the cost of blocked sums of halves whose totals are on the stack
 _EMULATED_DOT_COST = 3  # instructions for a dot product that the CPU lacks
 
 
-def _step_cycles(rows: int, vectors: int) -> float:
+def _step_cycles(kernel: MicroKernel, rows: int, vectors: int, is_blocked: bool) -> float:
     """One step of the micro-kernel is bound by its FMAs, by its loads or by latency, and a little by all."""
-    loads = rows + vectors + 1
-    return max(rows * vectors / 2, loads / 2, _FMA_LATENCY) + loads / 16
+    core, loads, arithmetic = kernel.target.core, kernel.loads(rows, vectors), kernel.arithmetic(rows, vectors)
+    if is_blocked and kernel.registers(rows, vectors) + rows * vectors > kernel.target.registers:
+        arithmetic *= _SPILLED_TOTALS
+    return max(arithmetic / core.fma_pipes, loads / core.load_pipes, _FMA_LATENCY) + loads / 16
 
 
 def _tile_counts(total: Size, size: int) -> list[tuple[float, int]]:
@@ -39,55 +41,64 @@ def _planned(total: Size) -> int:
     return max(typical(total), _LEAST_SYMBOLIC) if is_symbolic(total) else total
 
 
-def _register_tiles(m: Size, n: Size, largest_m0: int, lanes: int, registers: int) -> list[tuple[float, int, int]]:
+def _register_tiles(m: Size, gemm: Contraction, largest_m0: int, kernel: MicroKernel) -> list[tuple[float, int, int]]:
     """(cycles for one step along K, m0, n0) of each tile that fits the registers, the fastest first."""
-    n_vectors, choices = ceil_div(n, lanes), []
-    for vectors in range(1, min(typical(n_vectors), 4) + 1):
-        # Beside the accumulators, registers hold a row of weights and one broadcast input.
-        for m0 in range(1, min(_planned(m), largest_m0, (registers - 1) // vectors - 1) + 1):
-            cycles = sum(
-                down * across * _step_cycles(rows, width)
-                for down, rows in _tile_counts(m, m0)
-                for across, width in _tile_counts(n_vectors, vectors)
-            )
-            choices.append((cycles, m0, vectors * lanes))
+    target, dot, choices = kernel.target, kernel.dot, []
+    n_vectors = ceil_div(gemm.n, kernel.lanes)
+    is_blocked = dot == FLOAT16 and bool(summation_block(gemm.taps * gemm.k, dot.accumulator))
+    # Neon narrows two vectors of integers at a time.
+    multiple = 2 if target.is_neon and dot.accumulator == "int32" else 1
+    widest = min(round_up(typical(n_vectors), multiple), 8 if target.is_neon else 4)
+    for vectors in range(multiple, widest + 1, multiple):
+        for m0 in range(1, min(_planned(m), largest_m0) + 1):
+            if kernel.registers(m0, vectors) <= target.registers:
+                cycles = sum(
+                    down * across * _step_cycles(kernel, rows, width, is_blocked)
+                    for down, rows in _tile_counts(m, m0)
+                    for across, width in _tile_counts(n_vectors, vectors)
+                )
+                choices.append((cycles, m0, vectors * kernel.lanes))
     return sorted(choices, key=lambda choice: (choice[0], -choice[2]))
 
 
-def _cache_blocks(gemm: Contraction) -> int | None:
+def _cache_blocks(gemm: Contraction, target: CpuTarget) -> int | None:
     """The number of blocks along M. None if the weights stay in cache anyway: the output is then written in order."""
+    share = target.core.l2_bytes // 16  # words of one operand that stay in L2 beside the other's
     weights = gemm.taps * gemm.k * gemm.n
-    if gemm.groups * weights <= _L2_SHARE // 4:
+    if gemm.groups * weights <= share // 4:
         return None
-    blocks = min(ceil_div(gemm.m * gemm.k, _L2_SHARE), ceil_div(gemm.m, _LEAST_BLOCK_ROWS))
+    blocks = min(ceil_div(gemm.m * gemm.k, share), ceil_div(gemm.m, _LEAST_BLOCK_ROWS))
     # Threads that split M, and not N, read what they themselves wrote. But each then fetches all the weights.
     return round_up(blocks, 2) if weights < gemm.m * (gemm.k + gemm.n) else blocks
 
 
-def ranked(gemm: Contraction, dot: Dot, target: CpuTarget, row_length: Size = 0) -> list[tuple[float, CpuTile]]:
+def ranked(
+    gemm: Contraction, dot: Dot, target: CpuTarget, row_length: Size = 0, widens_panels: bool = False
+) -> list[tuple[float, CpuTile]]:
     """Tiles with their cycles, the fastest first. With a `row_length`, a tile lies within one output row."""
-    registers = target.registers - (1 if dot == S16 else 0)  # its products wait in a register to be added
     slowness = _EMULATED_DOT_COST if dot.is_packed and dot not in target.dots else 1
-    length, largest_m0 = row_length or gemm.m, registers if row_length else _ROW_POINTERS
-    candidates = _register_tiles(length, gemm.n, largest_m0, target.lanes, registers)
-    least_block_rows = _LEAST_BLOCK_ROWS if is_symbolic(gemm.m) else 1
+    length, largest_m0 = row_length or gemm.m, target.registers if row_length else _ROW_POINTERS
+    candidates = _register_tiles(length, gemm, largest_m0, micro_kernel(dot, target))
+    least_block_rows = _LEAST_WIDENED_ROWS if widens_panels else _LEAST_BLOCK_ROWS if is_symbolic(gemm.m) else 1
     gemm, estimates = gemm.at_typical_size(), []
-    k = gemm.taps * gemm.k
+    k, blocks = gemm.taps * gemm.k, _cache_blocks(gemm, target)
     for cycles, m0, n0 in candidates:
         rows = typical(row_length) or m0
         tiles = ceil_div(gemm.m, rows)
-        if tiles > 1 and 2 * 4 * k * n0 > L2_BYTES * 7 // 8:  # prefetching the next panel would evict this one
+        # Prefetching the next panel would evict this one.
+        if tiles > 1 and 2 * (2 if dot == FLOAT16 else 4) * k * n0 > target.core.l2_bytes * 7 // 8:
             cycles *= 1.1
-        blocks = _cache_blocks(gemm)
-        block = max(ceil_div(tiles, blocks), ceil_div(least_block_rows, rows)) if blocks else 1
+        block = (
+            max(ceil_div(tiles, blocks or tiles), ceil_div(least_block_rows, rows)) if blocks or widens_panels else 1
+        )
         cycles *= k * gemm.groups * max(gemm.m // typical(length), 1) * slowness
         estimates.append((cycles, CpuTile(m0, n0, block, dot)))
     return sorted(estimates, key=lambda estimate: estimate[0])
 
 
-def with_cold_weights(cycles: float, weight_bytes: int) -> float:
+def with_cold_weights(cycles: float, weight_bytes: int, target: CpuTarget) -> float:
     """Adds the time to fetch the weights. Prefetching hides most of the shorter of the two times."""
-    waiting = weight_bytes / _COLD_BYTES_A_CYCLE
+    waiting = weight_bytes / target.core.cold_bytes_a_cycle
     return max(cycles, waiting) + min(cycles, waiting) / 8
 
 

@@ -1,12 +1,13 @@
 """The CPU's instructions for the dot products of `ops.dots`."""
 
 from contextlib import AbstractContextManager
+from functools import partial
 
 from tvm import tirx
 
-from tvm_acl_fusion.schedules.codegen.builder import pragma, vector_type
+from tvm_acl_fusion.schedules.codegen.builder import MultiplyAdd, pragma, vector_type
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, filled, lanes_of
-from tvm_acl_fusion.schedules.ops.dots import BF16, S8S8, U8S8, Dot
+from tvm_acl_fusion.schedules.ops.dots import BF16, BFMMLA, S8S8, U8S8, Dot
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget
 
 _PMADDWD = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
@@ -17,16 +18,23 @@ def bfloat_definitions(target: CpuTarget) -> AbstractContextManager[None]:
     """TVM cannot give LLVM a vector of bfloat16, so those instructions are wrapped in functions on integers."""
     floats, words, bits, halves = (f"<{target.lanes} x {kind}>" for kind in ("float", "i32", "i16", "bfloat"))
     pairs = f"<{2 * target.lanes} x bfloat>"
-    return pragma(
-        "import_llvm",
+    instructions = {"dot_bf16": _BFLOAT_DOT[target.lanes]}
+    if BFMMLA in target.dots:
+        instructions["matrix_bf16"] = "llvm.aarch64.neon.bfmmla"
+    products = "".join(
         f"""
-declare {floats} @{_BFLOAT_DOT[target.lanes]}({floats}, {pairs}, {pairs})
-define {floats} @dot_bf16({floats} %sums, {words} %a, {words} %b) {{
+declare {floats} @{instruction}({floats}, {pairs}, {pairs})
+define {floats} @{name}({floats} %sums, {words} %a, {words} %b) {{
   %left = bitcast {words} %a to {pairs}
   %right = bitcast {words} %b to {pairs}
-  %total = call {floats} @{_BFLOAT_DOT[target.lanes]}({floats} %sums, {pairs} %left, {pairs} %right)
+  %total = call {floats} @{instruction}({floats} %sums, {pairs} %left, {pairs} %right)
   ret {floats} %total
-}}
+}}"""
+        for name, instruction in instructions.items()
+    )
+    return pragma(
+        "import_llvm",
+        f"""{products}
 define {bits} @to_bf16({floats} %values) {{
   %narrow = fptrunc {floats} %values to {halves}
   %stored = bitcast {halves} %narrow to {bits}
@@ -60,7 +68,13 @@ def to_bfloat(values: Expr) -> Expr:
     return tirx.call_pure_extern(vector_type(lanes_of(values), "uint16"), "to_bf16", values)
 
 
-def multiply_add(dot: Dot, target: CpuTarget, wraps: bool, sums: Expr, values: Expr, weights: Expr) -> Expr:
+def multiply_add(dot: Dot, target: CpuTarget, wraps: bool = False) -> MultiplyAdd:
+    if not dot.is_packed:
+        return MultiplyAdd(dot.accumulator)
+    return MultiplyAdd(dot.accumulator, partial(_dot_product, dot, target, wraps))
+
+
+def _dot_product(dot: Dot, target: CpuTarget, wraps: bool, sums: Expr, values: Expr, weights: Expr) -> Expr:
     lanes = lanes_of(sums)
 
     def instruction(name: str, part: str, count: int, *first: Expr) -> Expr:
@@ -73,7 +87,7 @@ def multiply_add(dot: Dot, target: CpuTarget, wraps: bool, sums: Expr, values: E
         return instruction(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", "int8", 4, sums)
     if dot == S8S8:
         return instruction("llvm.aarch64.neon.sdot", "int8", 4, sums)
-    if dot in target.dots and lanes == target.lanes:
+    if dot in target.dots and lanes == target.lanes and not target.is_neon:
         products = instruction(_PMADDWD[lanes], "int16", 2)
     else:
         products = (values << 16 >> 16) * (weights << 16 >> 16) + (values >> 16) * (weights >> 16)

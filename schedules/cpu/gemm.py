@@ -14,11 +14,13 @@ from functools import partial
 from itertools import groupby
 from typing import Any, ClassVar
 
+import numpy as np
 from tvm import ir, tirx
 
 from tvm_acl_fusion.schedules.codegen.backend import EpilogueWriter, GemmOperands, Span
 from tvm_acl_fusion.schedules.codegen.builder import (
     Accumulators,
+    Argument,
     Array,
     branch_on_tile_size,
     if_else,
@@ -39,16 +41,19 @@ from tvm_acl_fusion.schedules.codegen.indexing import (
     as_size,
     ceil_div,
     clamped,
+    concatenated,
     divisors,
     filled,
     is_constant,
+    part_of,
     unravel,
 )
 from tvm_acl_fusion.schedules.cpu.backend import CpuCodegen
+from tvm_acl_fusion.schedules.cpu.micro_kernels import micro_kernel
 from tvm_acl_fusion.schedules.cpu.rows import padding_rows, row_spans, symbolic_spans, vectors, window_rows
 from tvm_acl_fusion.schedules.ops import Declined, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, known_divisor, typical
-from tvm_acl_fusion.schedules.ops.dots import FLOAT32, Dot
+from tvm_acl_fusion.schedules.ops.dots import FLOAT16, FLOAT32, Dot
 from tvm_acl_fusion.schedules.ops.targets import CACHE_LINE, CpuTarget, Target
 
 # What TIR cannot say: a choice between two pointers, and a number that LLVM does not know. LLVM inlines them.
@@ -75,6 +80,22 @@ def prefetch(array: Array, index: Expr) -> None:
     run(tirx.call_llvm_intrin("void", "llvm.prefetch", array.address(index), 0, 2, 1))
 
 
+def _opaque(count: Size) -> Expr:
+    """A trip count that keeps LLVM from unrolling its loop."""
+    return count if is_symbolic(count) or count == 1 else tirx.call_pure_extern("int32", "opaque", count)
+
+
+def _powers_of_two(total: int) -> list[tuple[int, int]]:
+    """Cuts `total` into (offset, size) pieces, the largest first."""
+    sizes = [1 << bit for bit in reversed(range(total.bit_length())) if total >> bit & 1]
+    return [(sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+
+
+def widens_panels(weights: TensorInfo, dot: Dot, target: CpuTarget) -> bool:
+    """Whether a panel of halves is widened once for a block of tiles. On Neon a conversion costs two FMAs."""
+    return target.is_neon and weights.dtype == "float16" and dot == FLOAT32
+
+
 @dataclass
 class _Work:
     """One tile's position, and the weights that it reads and prefetches."""
@@ -83,6 +104,7 @@ class _Work:
     tile: Expr
     column: Expr
     width: int
+    weights: Argument
     panel_start: Expr
     prefetch_start: Expr
 
@@ -103,9 +125,9 @@ class CpuTile:
         return {"m0": self.m0, "n0": self.n0, "block": self.block, "dot": self.dot.name}
 
     def check(self, contraction: Contraction, target: Target) -> Declined | None:
-        return (
-            target.check_tile(self.m0, self.n0) if isinstance(target, CpuTarget) else Declined("the tile is for a CPU")
-        )
+        if not isinstance(target, CpuTarget):
+            return Declined("the tile is for a CPU")
+        return target.check_tile(self.m0, self.n0, self.dot)
 
     def emit(self, contraction: Contraction, operands: GemmOperands, writer: EpilogueWriter) -> None:
         _LoopNest(contraction, self, operands, writer).emit()
@@ -115,9 +137,14 @@ class _LoopNest:
     def __init__(self, contraction: Contraction, config: CpuTile, operands: GemmOperands, writer: EpilogueWriter):
         codegen = writer.codegen
         assert isinstance(codegen, CpuCodegen)
-        self.contraction, self.config, self.operands, self.writer = contraction, config, operands, writer
-        self.lanes, self.parallel = min(codegen.lanes, config.n0), codegen.parallel
-        self.multiply_add = codegen.multiply_add(config.dot, operands.wraps)
+        self.contraction, self.config, self.operands, self.codegen = contraction, config, operands, codegen
+        self.kernel = micro_kernel(config.dot, codegen.target, operands.wraps)
+        self.lanes, self.parallel = self.kernel.lanes, codegen.parallel
+        # A bias is not padded, so only whole vectors of it can be loaded.
+        takes_bias = config.dot.accumulator != "int32" and not is_symbolic(contraction.n)
+        self.bias, self.writer = (
+            writer.split_bias() if takes_bias and contraction.n % self.lanes == 0 else (None, writer)
+        )
 
     def emit(self) -> None:
         conv = self.contraction
@@ -148,13 +175,16 @@ class _LoopNest:
         Padding is skipped, unless it holds a zero point: the compensation then counts on it for every tap.
         """
         height, width = conv.height, conv.width
+        # Where adjacent taps read adjacent memory, one vector of a row may hold several.
+        merges_taps = self.codegen.target.is_neon and conv.source.strides[2:] == (conv.k, 1) and width.dilation == 1
         for work in self._parallel_tiles(conv.pixels[0] * height.outputs):
             batch, output_y = unravel(work.tile, conv.pixels[:2])
             for span, locate in self._spans(conv, work, batch):
                 tile = self._tile(span.length, work)
                 word = filled(self.operands.padding, 1, "int32")
                 padding = dict.fromkeys(
-                    () if is_constant(self.operands.padding, 0) else range(span.length), lambda *_, word=word: word
+                    () if is_constant(self.operands.padding, 0) else range(span.length),
+                    lambda k, lanes, word=word: filled(word, lanes),
                 )
                 pixels_by_tap = [
                     [m for m in range(span.length) if span.reads(m * width.stride + s * width.dilation)]
@@ -164,12 +194,13 @@ class _LoopNest:
                     first_tap, reader = 0, locate(y)
                     for pixels, run_of_taps in groupby(pixels_by_tap):
                         taps = len(list(run_of_taps))
+                        count, length = (1, taps * conv.k) if merges_taps else (taps, conv.k)
                         # Unrolled, short taps would share their pixels, for which there are no registers.
-                        count = tirx.call_pure_extern("int32", "opaque", taps) if taps > 1 and conv.k < 3 else taps
+                        count = _opaque(count) if conv.k < 3 else count
                         with loop(count, "s") as nth:
                             s = first_tap + nth
                             readers = padding | {m: reader(s * width.dilation + m * width.stride) for m in pixels}
-                            self._multiply(tile, work, (r * width.kernel + s) * conv.k, conv.k, readers)
+                            self._multiply(tile, work, (r * width.kernel + s) * conv.k, length, readers)
                         first_tap += taps
                 for r in padding_rows(height, output_y) if padding else ():
                     self._multiply(tile, work, r * width.kernel * conv.k, width.kernel * conv.k, padding)
@@ -210,18 +241,25 @@ class _LoopNest:
         if self.config.dot.is_packed:
             zero = filled(self.operands.padding, 1, "int32")
         else:
-            zero = narrow(filled(0, 1), source.info, self.writer.codegen.math)
+            zero = narrow(filled(0, 1), source.info, self.codegen.math)
         with when(tirx.Not(is_interior)), loop(reach, "pixel") as distance:
             for is_inside in if_else(span.reads(distance)):
-                for k, lanes in vectors(conv.k, self.lanes if step == 1 else 1):
+                for k, lanes in vectors(conv.k, self.codegen.lanes if step == 1 else 1):
                     value = source[adjacent(first + distance * pixel + k * step, lanes)] if is_inside else zero
                     row[adjacent(distance * pixel + k * own_step, lanes)] = filled(value, lanes)
         stride = step if step == own_step else let(tirx.Select(is_interior, step, own_step), "stride")
         return lambda distance: self._row_reader(row, distance * pixel, stride)
 
     def _tile(self, rows: int, work: _Work) -> Accumulators:
-        block = summation_block(self.contraction.taps * self.contraction.k)
-        return Accumulators(rows, ceil_div(work.width, self.lanes), self.lanes, self.multiply_add, block)
+        contraction, dtype, initial = self.contraction, self.config.dot.accumulator, None
+        if compensation := self.operands.compensation:
+            first = work.group * compensation.info.shape[1] + work.column
+            initial = self.codegen.initial_sums(compensation, first, self.lanes, dtype)
+        elif self.bias:
+            first = contraction.result(work.group, 0)[1] + work.column
+            initial = self.codegen.initial_sums(self.bias, first, self.lanes, dtype)
+        block = summation_block(contraction.taps * contraction.k, dtype)
+        return self.kernel.start(rows, ceil_div(work.width, self.lanes), block, initial)
 
     def _parallel_tiles(self, tiles: Size) -> Iterator[_Work]:
         """Threads take consecutive runs of the work, so each keeps a panel or a block in its own cache."""
@@ -229,27 +267,41 @@ class _LoopNest:
         block = min(self.config.block, typical(tiles))
         panels, length = ceil_div(contraction.n, n0), contraction.taps * contraction.k
         self._prefetch_step = ceil_div(n0, block) if block * CACHE_LINE >= n0 else 0
+        if self.codegen.target.is_neon and block == 1 < typical(tiles):  # the weights stay in cache
+            self._prefetch_step = 0
         if is_symbolic(tiles) and self.config.block > 1:  # blocks of equal size, so that the threads get equal work
             blocks = let(tirx.max((tiles + self.config.block // 2) // self.config.block, 1), "blocks")
             size = as_size(let(tirx.truncdiv(tiles + blocks - 1, blocks), "block"), block)
             sizes = (as_size(blocks, 1), contraction.groups, panels, size)
         else:
             sizes = (ceil_div(tiles, block), contraction.groups, panels, block)
-        for outer, group, panel, inner in self._items(sizes):
+        widens = block > 1 and widens_panels(self.operands.weights.info, self.config.dot, self.codegen.target)
+        for (outer, group, panel, inner), widened in self._widening(sizes) if widens else self._items(sizes):
             tile, start = let(outer * sizes[3] + inner, "tile"), let((group * panels + panel) * (length * n0), "panel")
+            weights, first = (widened, 0) if widened else (self.operands.weights, start)
             with when(sizes[0] * sizes[3] == tiles or tile < tiles):
                 for width in [n0] if is_symbolic(contraction.n) else branch_on_tile_size(panel, contraction.n, n0):
                     ahead = start + length * n0 + inner * (length * self._prefetch_step)
-                    yield _Work(group, tile, panel * n0, width, start, ahead)
+                    yield _Work(group, tile, panel * n0, width, weights, first, ahead)
 
-    def _items(self, sizes: Sequence[Size]) -> Iterator[list[Expr]]:
+    def _items(self, sizes: Sequence[Size]) -> Iterator[tuple[list[Expr], Argument | None]]:
         """Emits the loops over these sizes. Fusing symbolic ones costs divisions, which only threads repay."""
         with ExitStack() as loops:
             if self.parallel or not is_symbolic(*sizes):
                 item = loops.enter_context(loop(math.prod(sizes), "item", parallel=self.parallel))
-                yield [let(digit) for digit in unravel(item, sizes)]
+                yield [let(digit) for digit in unravel(item, sizes)], None
             else:
-                yield [loops.enter_context(loop(size, "item")) for size in sizes]
+                yield [loops.enter_context(loop(size, "item")) for size in sizes], None
+
+    def _widening(self, sizes: Sequence[Size]) -> Iterator[tuple[list[Expr], Argument | None]]:
+        """As `_items`, with each panel widened to float32 before the tiles of a block read it."""
+        size = self.contraction.taps * self.contraction.k * self.config.n0
+        for (outer, group, panel), _ in self._items(sizes[:3]):
+            widened, start = scratch("widened", TensorInfo((size,))), (group * sizes[2] + panel) * size
+            for i, lanes in vectors(size, self.config.n0):
+                widened[adjacent(i, lanes)] = self.codegen.load(self.operands.weights, start + i, lanes)
+            with loop(sizes[3], "inner") as inner:
+                yield [outer, group, panel, inner], widened
 
     def _either(self, condition: Expr, yes: Expr, no: Expr, size: Size) -> Array:
         """The source's values behind one of two pointers."""
@@ -258,13 +310,15 @@ class _LoopNest:
         return Array.at("values", pointer, size, self.operands.source.info.buffer_dtype)
 
     def _row_reader(self, row: Array, offset: Expr, stride: Expr) -> _Reader:
-        info, math = self.operands.source.info, self.writer.codegen.math
-        return lambda k, lanes: widen(row[adjacent(offset + k * stride, lanes)], info, math)
+        return lambda k, lanes: self._operand(row[adjacent(offset + k * stride, lanes)], self.operands.source)
+
+    def _operand(self, stored: Expr, tensor: Argument) -> Expr:
+        return stored if self.config.dot == FLOAT16 else widen(stored, tensor.info, self.codegen.math)
 
     def _reader(self, offset: Expr, exists: Expr = True) -> _Reader:
         source, step, offset = self.operands.source, self.contraction.k_stride, let(offset, "row")
         if exists is True:
-            return lambda k, lanes: self.writer.codegen.load(source, offset + k * step, lanes)
+            return lambda k, lanes: self._operand(self.codegen.fetch(source, offset + k * step, lanes), source)
         assert self.operands.zero_row
         exists = let(tirx.convert(exists), "exists")
         row = self._either(exists, source.address(offset), self.operands.zero_row.address(0), self.contraction.k * step)
@@ -275,27 +329,36 @@ class _LoopNest:
     ) -> None:
         if not readers:
             return
-        for k, read in self._steps(length, readers):
-            start = work.panel_start + (first + k) * self.config.n0
-            weights = [
-                let(self.writer.codegen.load(self.operands.weights, start + v * self.lanes, self.lanes), "w")
-                for v in range(tile.vectors)
-            ]
-            if self._prefetch_step:
-                prefetch(self.operands.weights, work.prefetch_start + (first + k) * self._prefetch_step)
-            for m in readers:
-                tile.accumulate(m, read(m), weights)
-            tile.end_step(first + k)
+        n0, weights = self.config.n0, work.weights
+        widest = self.kernel.words(self.config.m0, n0 // self.lanes) if self.contraction.k_stride == 1 else 1
+        for k, words, read in self._steps(length, widest, readers):
+            start = work.panel_start + (first + k) * n0
 
-    def _steps(self, length: Size, readers: Mapping[int, _Reader]) -> Iterator[tuple[Expr, Callable[[int], Expr]]]:
-        """Emits the loop over K. Yields k, and a function that reads a row's value there.
+            def load(offset: int, start: Expr = start) -> Expr:
+                return self._operand(self.codegen.fetch(weights, start + offset, self.lanes), weights)
 
-        Halves are widened a few vectors at a time onto the stack, because one by one they would hold up the FMAs.
+            line = CACHE_LINE * (2 if self.operands.weights.info.dtype == "float16" else 1)
+            for ahead in range(0, words * self._prefetch_step, line):
+                prefetch(self.operands.weights, work.prefetch_start + (first + k) * self._prefetch_step + ahead)
+            self.kernel.step(tile, {m: read(m) for m in readers}, words, load, n0)
+            tile.end_step((first + k) // widest, widest)
+
+    def _steps(
+        self, length: Size, widest: int, readers: Mapping[int, _Reader]
+    ) -> Iterator[tuple[Expr, int, Callable[[int], Expr]]]:
+        """Emits the loop over K. Yields k, a number of words, and a function that reads so many of a row from there.
+
+        For steps of one word, halves are widened a few vectors at a time onto the stack, because one by one they
+        would hold up the FMAs.
         """
         lanes = math.gcd(known_divisor(length), self.lanes)
-        if self.operands.source.info.dtype != "float16" or self.contraction.k_stride != 1 or lanes < 4:
-            with loop(length, "k") as k:
-                yield k, lambda m: readers[m](k, 1)
+        is_half = self.operands.source.info.dtype == "float16" and self.config.dot == FLOAT32
+        if not is_half or widest > 1 or self.contraction.k_stride != 1 or lanes < 4:
+            # Unrolled, a short loop's weights would be hoisted out of the loop over tiles, and spilled.
+            for start, count in vectors(length, widest, _opaque if self.codegen.target.is_neon else lambda x: x):
+                for offset, words in _powers_of_two(count):
+                    k = start + offset
+                    yield k, words, lambda m, k=k, words=words: readers[m](k, words)  # type: ignore[misc]
             return
         chunk = lanes * divisors(known_divisor(length // lanes), _WIDENED // lanes)[-1]
         widened = Array.allocate("widened", (max(readers) + 1) * chunk)
@@ -304,7 +367,7 @@ class _LoopNest:
                 for m, read in readers.items():
                     widened[adjacent(m * chunk + vector * lanes, lanes)] = read(nth * chunk + vector * lanes, lanes)
             with loop(chunk, "k") as k:
-                yield nth * chunk + k, lambda m: widened[m * chunk + k]
+                yield nth * chunk + k, 1, lambda m: widened[m * chunk + k]
 
     def _finish(
         self, tile: Accumulators, work: _Work, rows: Sequence[Expr], writes: Callable[[int], Expr] = lambda m: True
@@ -314,8 +377,8 @@ class _LoopNest:
             row, column, exists = self.contraction.result(work.group, own)
             with when(all_of(exists, writes(m))):
                 sums = [
-                    self.operands.dequantize(tile[m, v], work.group, work.column + v * self.lanes)
-                    for v in range(tile.vectors)
+                    self.operands.dequantize(value, work.group, work.column + v * self.lanes)
+                    for v, value in enumerate(self.kernel.results(tile, m))
                 ]
                 for offset, lanes, value in self._within_columns(sums, work):
                     self.writer.write(row, column + work.column + offset, value, lanes)
@@ -323,12 +386,17 @@ class _LoopNest:
     def _within_columns(self, sums: Sequence[Expr], work: _Work) -> Iterator[tuple[Expr, int, Expr]]:
         """Yields the parts of one row of a tile that lie in the output: (offset, lanes, value)."""
         if is_symbolic(self.contraction.n):
-            spilled = Array.allocate("spilled", work.width)
+            spilled = Array.allocate("spilled", work.width, dtype=str(sums[0].ty.dtype.with_lanes(1)))
             for v, value in enumerate(sums):
                 spilled[adjacent(v * self.lanes, self.lanes)] = value
             width = as_size(let(tirx.min(self.contraction.n - work.column, work.width), "width"), work.width)
             yield from ((x, lanes, spilled[adjacent(x, lanes)]) for x, lanes in vectors(width, self.lanes))
             return
-        for v, value in enumerate(sums):
-            lanes = min(self.lanes, work.width - v * self.lanes)
-            yield v * self.lanes, lanes, value if lanes == self.lanes else tirx.Shuffle([value], list(range(lanes)))
+        # Neon narrows several vectors into one, which it then stores whole.
+        narrowest = min(np.dtype(tensor.info.buffer_dtype).itemsize for tensor in self.writer.outputs)
+        together = max(16 // narrowest // self.lanes, 1) if self.codegen.target.is_neon else 1
+        for first in range(0, len(sums), together):
+            for offset, count in _powers_of_two(min(together, len(sums) - first)):
+                v = first + offset
+                lanes = min(count * self.lanes, work.width - v * self.lanes)
+                yield v * self.lanes, lanes, part_of(concatenated(sums[v : v + count]), 0, lanes)

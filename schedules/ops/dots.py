@@ -14,6 +14,7 @@ class Dot:
     weights: str
     accumulator: str
     vector: int = 1  # words that are loaded together
+    kr: int = 0  # values along K that lie together in a column of packed weights, if that is not one word
 
     @property
     def pack(self) -> int:
@@ -36,8 +37,11 @@ U8S8 = Dot("u8s8", "uint8", "int8", "int32")
 S8S8 = Dot("s8s8", "int8", "int8", "int32")
 S16 = Dot("s16", "int16", "int16", "int32")  # exact on any device, for any zero point of the weights
 BF16 = Dot("bf16", "bfloat16", "bfloat16", "float32")
+SMULL = Dot("smull", "int8", "int8", "int32", kr=2)  # adds two products in int16, so no weight may be −128
+SMMLA = Dot("smmla", "int8", "int8", "int32", 2, kr=8)
+BFMMLA = Dot("bfmmla", "bfloat16", "bfloat16", "float32", 2, kr=4)
 MMA = Dot("mma", "float16", "float16", "float32", 4)  # NVIDIA's tensor cores
 MMA_TF32 = Dot("mma_tf32", "float32", "float32", "float32", 4)  # with the precision of float16 and the range of float32
 
 TENSOR_CORE_DOTS = (MMA, MMA_TF32)
-DOTS = {dot.name: dot for dot in (FLOAT32, FLOAT16, U8S8, S8S8, S16, BF16, *TENSOR_CORE_DOTS)}
+DOTS = {dot.name: dot for dot in (FLOAT32, FLOAT16, U8S8, S8S8, S16, BF16, SMULL, SMMLA, BFMMLA, *TENSOR_CORE_DOTS)}

@@ -3,10 +3,37 @@
 import re
 from dataclasses import dataclass
 
-from tvm_acl_fusion.schedules.ops.dots import TENSOR_CORE_DOTS, U8S8, Dot
+from tvm_acl_fusion.schedules.ops.dots import FLOAT32, SMULL, TENSOR_CORE_DOTS, U8S8, Dot
 from tvm_acl_fusion.schedules.ops.tensors import Declined
 
 CACHE_LINE = 16  # float32 values
+
+
+@dataclass(frozen=True)
+class Core:
+    """The throughput and the memory of one CPU core, for the cost model."""
+
+    fma_pipes: float  # vector FMAs in a cycle
+    load_pipes: float  # vector loads in a cycle
+    l2_bytes: int  # its share, where several cores have one L2 cache
+    warm_bytes_a_cycle: float  # for what the previous kernel wrote
+    cold_bytes_a_cycle: float  # from DRAM or the last-level cache, where weights are within a model
+    widening_cost: int = 1  # of an integer multiplication such as `smlal`, in FMAs
+
+
+ZEN_5 = Core(2, 2, 1 << 20, 16, 6)
+CORTEX_A76 = Core(2, 2, 512 << 10, 12, 4, 2)  # 4 bytes a cycle is a board's 10 GB/s
+# A pattern for LLVM's name of an Arm core, and its class. Any other counts as a Cortex-A76.
+ARM_CORES = {
+    r"cortex-a(34|35|53)$": Core(1, 0.5, 128 << 10, 4, 2),
+    r"cortex-a(55|65|320|5[12]0)": Core(1, 0.5, 128 << 10, 6, 3),
+    r"cortex-a(57|72|73|75)$": Core(1, 1, 256 << 10, 8, 3),
+    r"cortex-x|neoverse-v|apple-|oryon|grace": Core(4, 3, 1 << 20, 16, 6, 2),
+}
+
+
+def arm_core_named(name: str) -> Core:
+    return next((core for pattern, core in ARM_CORES.items() if re.match(pattern, name)), CORTEX_A76)
 
 
 @dataclass(frozen=True)
@@ -14,19 +41,29 @@ class CpuTarget:
     lanes: int  # float32 values in a vector register
     registers: int  # vector registers
     dots: tuple[Dot, ...] = ()  # those that it has an instruction for
+    core: Core = ZEN_5
+    is_neon: bool = False
 
-    def check_tile(self, m0: int, n0: int) -> Declined | None:
+    def lanes_for(self, dot: Dot) -> int:
+        """The number of accumulators in a vector register."""
+        return self.lanes * (2 if dot.accumulator == "float16" else 1)
+
+    def panel_multiple(self, dot: Dot) -> int:
+        """The number of columns in a vector of packed weights, or in one of accumulators if that has more."""
+        return self.lanes_for(dot) * (2 if dot == SMULL else 1)
+
+    def check_tile(self, m0: int, n0: int, dot: Dot = FLOAT32) -> Declined | None:
         """Says why m0 × n0 accumulators do not fit the vector registers, if they do not."""
-        if n0 % self.lanes:
-            return Declined(f"n0 must be a multiple of the {self.lanes} lanes of a vector")
-        is_too_large = m0 * (n0 // self.lanes) > self.registers - 2
+        if n0 % (multiple := self.panel_multiple(dot)):
+            return Declined(f"n0 must be a multiple of the {multiple} lanes of a vector")
+        is_too_large = m0 * (n0 // self.lanes_for(dot)) > self.registers - 2
         return Declined(f"the tile does not fit {self.registers} registers") if is_too_large else None
 
 
 AVX512 = CpuTarget(lanes=16, registers=32)
 AVX2 = CpuTarget(lanes=8, registers=16)
 SSE = CpuTarget(lanes=4, registers=16)
-NEON = CpuTarget(lanes=4, registers=32)
+NEON = CpuTarget(lanes=4, registers=32, core=CORTEX_A76, is_neon=True)
 
 
 @dataclass(frozen=True)

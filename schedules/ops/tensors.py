@@ -38,6 +38,7 @@ class Quantization:
 
     zero: int = 0
     scale: float = 1.0
+    is_narrow_range: bool = False  # whether q − zero is known to be between −127 and 127
 
     def centred_range(self, dtype: str) -> tuple[int, int]:
         """The range of the type, less the zero point."""

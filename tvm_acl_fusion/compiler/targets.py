@@ -15,7 +15,7 @@ from tvm_acl_fusion.hardware.description import Device, Hardware
 from tvm_acl_fusion.hardware.features import Requirements
 from tvm_acl_fusion.runtime.opencl.devices import find_device
 from tvm_acl_fusion.schedules.ops import targets
-from tvm_acl_fusion.schedules.ops.dots import BF16, S8S8, S16, TENSOR_CORE_DOTS, U8S8
+from tvm_acl_fusion.schedules.ops.dots import BF16, BFMMLA, FLOAT16, S8S8, S16, SMMLA, SMULL, TENSOR_CORE_DOTS, U8S8
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, GpuTarget
 
 TargetLike = Any  # a name, or a tvm.target.Target or its dict
@@ -30,7 +30,13 @@ _VECTOR_UNITS = {
         ("avx", targets.AVX2, {U8S8: "avxvnni", S16: "avx2"}),
         ("", targets.SSE, {S16: ""}),
     ],
-    "aarch64": [("", targets.NEON, {S8S8: "dotprod", BF16: "bf16"})],
+    "aarch64": [
+        (
+            "",
+            targets.NEON,
+            {SMMLA: "i8mm", S8S8: "dotprod", SMULL: "", S16: "", BFMMLA: "bf16", BF16: "bf16", FLOAT16: "fullfp16"},
+        )
+    ],
 }
 _MMA_CAPABILITY = 80  # of the first NVIDIA GPUs with the instruction that we use
 
@@ -117,7 +123,8 @@ def _find_processor(cpu: TargetLike) -> Processor | None:
 
 def _vector_unit(processor: Processor) -> CpuTarget:
     unit, needs = next(row[1:] for row in _VECTOR_UNITS[processor.architecture] if row[0] in (*processor.features, ""))
-    return replace(unit, dots=tuple(dot for dot, feature in needs.items() if feature in (*processor.features, "")))
+    dots = tuple(dot for dot, feature in needs.items() if feature in (*processor.features, ""))
+    return replace(unit, dots=dots, core=targets.arm_core_named(processor.name) if unit.is_neon else unit.core)
 
 
 def gpu_for(device: Device) -> GpuTarget:

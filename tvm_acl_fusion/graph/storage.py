@@ -29,7 +29,7 @@ from tvm_acl_fusion.schedules.ops import (
     TensorInfo,
 )
 from tvm_acl_fusion.schedules.ops.dots import BF16, FLOAT16
-from tvm_acl_fusion.schedules.ops.targets import Target
+from tvm_acl_fusion.schedules.ops.targets import CpuTarget, Target
 
 _HALVES = {"fp16": np.dtype(np.float16), "fp16-fast": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
 
@@ -114,6 +114,9 @@ def fold_conversions(graph: FusedGraph) -> FusedGraph:
             source = node.tensors[0]
             dtype = editor.tensors[source].dtype
             quantization = None if dtype == "float16" else getattr(node.op, "quantization", Quantization())
+            if quantization and is_constant(value := editor.buffers[source].value):
+                extremes = [int(f(data_of(value))) - quantization.zero for f in (np.min, np.max)]
+                quantization = replace(quantization, is_narrow_range=max(map(abs, extremes)) <= 127)
             editor.redirect(editor.buffers[node.output], editor.buffers[source], dtype, quantization)
             outputs.remove(node.output)
             if source in group.results and source not in outputs:
@@ -124,6 +127,10 @@ def fold_conversions(graph: FusedGraph) -> FusedGraph:
 
 def _packs_weights(node: Node) -> bool:
     return node.op.has_weights and not isinstance(node.op, DepthwiseConv2d)
+
+
+def _is_neon(target: Target) -> bool:
+    return isinstance(target, CpuTarget) and target.is_neon
 
 
 def choose_quantized_types(graph: FusedGraph, target: Target) -> FusedGraph:
@@ -137,7 +144,8 @@ def choose_quantized_types(graph: FusedGraph, target: Target) -> FusedGraph:
             if not editor.is_free(buffer) or any(raw.intersection(node.tensors) for node in readers):
                 continue
             weights = [editor.tensors[node.tensors[1]] for node in readers if _packs_weights(node)]
-            dtype = next((integer_dot(info, target).source for info in weights if info.quantization), "uint8")
+            sources = (integer_dot(info, target).source for info in weights if info.quantization)
+            dtype = next(sources, "int8" if _is_neon(target) else "uint8")
             editor.retype(buffer, partial(TensorInfo.stored_as, dtype=dtype))
     return editor.finish()
 
@@ -182,6 +190,9 @@ def choose_half_types(
             "and this target has none; use fp16 or fp32"
         )
     editor, half = _Editor(graph), _HALVES[precision]
+    half_arithmetic = precision == "fp16-fast" and FLOAT16 in target.dots
+    # Neon takes as long to convert a vector as to multiply two, which only weights repay.
+    narrows_activations = half_arithmetic or precision == "bf16" or not _is_neon(target)
     wide = {group.root for group in graph.groups if _needs_float32(graph, group, half)}
 
     def may_narrow(name: str) -> bool:
@@ -193,14 +204,15 @@ def choose_half_types(
         if _packs_weights(group.root) and may_narrow(operands[1]) and editor.buffers[operands[1]].is_weights:
             buffer, reads_halves = editor.buffers[operands[1]], editor.tensors[operands[0]].dtype == half.name
             weights = data_of(buffer.value).astype(half)
-            if declared is None or (reads_halves and np.array_equal(weights, data_of(buffer.value))):
+            is_exact = declared is not None and np.array_equal(weights, data_of(buffer.value))
+            if declared is None or (is_exact and (reads_halves or not narrows_activations)):
                 narrow = constant(weights.view(TensorInfo((), half.name).buffer_dtype))
                 editor.redirect(buffer, Buffer(narrow, is_weights=True), half.name)
-        for buffer in (editor.buffers[name] for name in group.outputs if may_narrow(name)):
+        for buffer in (editor.buffers[name] for name in group.outputs if narrows_activations and may_narrow(name)):
             is_only_reduced = all(isinstance(node.op, Reduce) for _, node in editor.readers(buffer))
             if editor.is_free(buffer) and not is_only_reduced and (declared is None or buffer.value in declared):
                 editor.redirect(buffer, buffer, half.name)
-    if precision == "fp16-fast" and FLOAT16 in target.dots:
+    if half_arithmetic:
         editor.steps = [
             replace(step, half_arithmetic=True) if _has_float_weights(step, editor) and step.root not in wide else step
             for step in editor.steps

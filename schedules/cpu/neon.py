@@ -1,0 +1,140 @@
+"""AArch64's vector instructions, where LLVM does not find them from plain arithmetic."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+from tvm import tirx
+
+from tvm_acl_fusion.schedules.codegen.builder import Array, pragma, vector_type
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div, concatenated, filled, lanes_of, part_of, round_up
+from tvm_acl_fusion.schedules.codegen.intrinsics import call, define, llvm_intrinsic
+from tvm_acl_fusion.schedules.codegen.math import Let, PolynomialMath, convert
+
+_LLVM_TYPES = {"float32": ("float", 4), "float16": ("half", 8), "int32": ("i32", 4)}  # with the lanes of a vector
+
+
+def definitions() -> AbstractContextManager[None]:
+    """Defines the functions that `reload` and `scalar_register` call."""
+    return pragma(
+        "import_llvm",
+        "".join(
+            f"""
+define <{lanes} x {element}> @reload_{dtype}(ptr %address) {{
+  %vector = load volatile <{lanes} x {element}>, ptr %address, align 1
+  ret <{lanes} x {element}> %vector
+}}
+define <{lanes} x {element}> @scalar_register_{dtype}({element} %scalar) {{
+  %first = insertelement <{lanes} x {element}> poison, {element} %scalar, i32 0
+  %vector = call <{lanes} x {element}> asm "", "=w,0"(<{lanes} x {element}> %first)
+  ret <{lanes} x {element}> %vector
+}}
+"""
+            for dtype, (element, lanes) in _LLVM_TYPES.items()
+        ),
+    )
+
+
+def reload(array: Array, index: Expr, dtype: str) -> Expr:
+    """Loads a vector that LLVM may not share. Copying a register takes an arithmetic pipe, and a load does not."""
+    return tirx.call_extern(vector_type(_LLVM_TYPES[dtype][1], dtype), f"reload_{dtype}", array.address(index))
+
+
+def scalar_register(scalar: Expr) -> Expr:
+    """A vector with the scalar in its first lane. LLVM would choose `ld1r`, which takes an arithmetic pipe too."""
+    dtype = str(scalar.ty.dtype)
+    return tirx.call_pure_extern(vector_type(_LLVM_TYPES[dtype][1], dtype), f"scalar_register_{dtype}", scalar)
+
+
+def instruction(name: str, dtype: str, lanes: int, *operands: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(vector_type(lanes, dtype), f"llvm.aarch64.neon.{name}", *operands)
+
+
+def as_vector_of(dtype: str, value: Expr) -> Expr:
+    """The same bits."""
+    bits = value.ty.dtype.bits * lanes_of(value)
+    return tirx.reinterpret(vector_type(bits // tirx.const(0, dtype).ty.dtype.bits, dtype), value)
+
+
+def shuffled(value: Expr, indices: Sequence[int]) -> Expr:
+    """TIR's shuffle may not have more lanes than its operands, so the operand is repeated."""
+    return tirx.Shuffle([value] * ceil_div(len(indices), lanes_of(value)), indices)
+
+
+def padded(value: Expr, lanes: int) -> Expr:
+    """A vector of so many lanes, which starts with these."""
+    if lanes_of(value) in (1, lanes):
+        return filled(value, lanes)
+    return shuffled(value, [min(i, lanes_of(value) - 1) for i in range(lanes)])
+
+
+def sdot(sums: Expr, values: Expr, weights: Expr) -> Expr:
+    return instruction("sdot", "int32", 4, sums, as_vector_of("int8", values), as_vector_of("int8", weights))
+
+
+def sum_of_products(pairs: Sequence[tuple[Expr, Expr]]) -> Expr:
+    """`smull`, and `smlal` for each further pair of vectors."""
+    wide = f"int{2 * pairs[0][0].ty.dtype.bits}"
+    products = [instruction("smull", wide, lanes_of(a), a, b) for a, b in pairs]
+    return sum(products[1:], products[0])
+
+
+def _by_parts(apply: Callable[[Expr], Expr], value: Expr, lanes: int) -> Expr:
+    return concatenated([apply(part_of(value, first, lanes)) for first in range(0, lanes_of(value), lanes)])
+
+
+def _lower_quantize(quantize: Expr) -> Expr:
+    """Each step saturates, so together they clamp to the type's range."""
+    (value, zero), dtype = quantize.args, str(quantize.ty.dtype.with_lanes(1))
+    lanes, narrowing = round_up(lanes_of(value), 8), "sqxtn" if dtype == "int8" else "sqxtun"
+    zero = filled(convert(zero.value if isinstance(zero, tirx.Broadcast) else zero, "int16"), 8)
+    shorts = _by_parts(
+        lambda x: instruction("sqxtn", "int16", 4, instruction("fcvtns", "int32", 4, x)), padded(value, lanes), 4
+    )
+    result = _by_parts(lambda x: instruction(narrowing, dtype, 8, instruction("sqadd", "int16", 8, x, zero)), shorts, 8)
+    return part_of(result, 0, lanes_of(value))
+
+
+@functools.cache
+def register() -> None:
+    define("neon_quantize", {"llvm": _lower_quantize})
+    for name in ("maximum", "minimum", "maxnum", "minnum"):
+        define(f"neon_{name}", {"llvm": functools.partial(llvm_intrinsic, name)})
+
+
+def _like(number: float, value: Expr) -> Expr:
+    return filled(number, lanes_of(value), str(value.ty.dtype.with_lanes(1)))
+
+
+class NeonMath(PolynomialMath):
+    """`fmax` and `fmin` propagate NaN, so each replaces a comparison and a select."""
+
+    takes_halves = True
+
+    def __init__(self, let: Let) -> None:
+        super().__init__(let)
+        register()
+
+    def maximum(self, a: Expr, b: Expr) -> Expr:
+        return call("neon_maximum", a.ty, a, b)
+
+    def minimum(self, a: Expr, b: Expr) -> Expr:
+        return call("neon_minimum", a.ty, a, b)
+
+    def relu(self, x: Expr) -> Expr:
+        return self.maximum(x, _like(0, x))
+
+    def clamp(self, x: Expr, low: Expr, high: Expr) -> Expr:
+        low, high = (_like(bound, x) if isinstance(bound, float) else bound for bound in (low, high))
+        # A bound that is NaN has no effect, and `fmaxnm` replaces it.
+        low, high = (
+            call("neon_maxnum", low.ty, low, _like(-math.inf, x)),
+            call("neon_minnum", high.ty, high, _like(math.inf, x)),
+        )
+        return self.minimum(self.maximum(x, low), high)
+
+    def quantize(self, x: Expr, zero: Expr, dtype: str) -> Expr:
+        if dtype == "int16":
+            return super().quantize(x, zero, dtype)
+        return call("neon_quantize", vector_type(lanes_of(x), dtype), x, filled(zero, 1, "int32"))
