@@ -4,7 +4,7 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 from tvm import tirx
@@ -78,6 +78,11 @@ class Plan:
         self.problem, self._epilogue = problem, epilogue
         self.inputs = [Operand(*pair) for pair in enumerate(problem.inputs)]
         self.launches: list[Launch] = []
+
+    def replace_source(self, source: Operand) -> None:
+        """Makes the kernels that are added from now on read this tensor as the problem's first input."""
+        self.inputs[0] = source
+        self.problem = replace(self.problem, inputs=(source.info, *self.problem.inputs[1:]))
 
     def add(
         self,

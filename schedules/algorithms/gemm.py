@@ -1,6 +1,5 @@
 """Convs, transposed convs and matmuls as one GEMM: implicit, through an indirection table, or after im2col."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -14,13 +13,13 @@ from tvm_acl_fusion.schedules.codegen.contraction import Contraction, Convolutio
 from tvm_acl_fusion.schedules.codegen.conversion import scaled
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div, lanes_of
 from tvm_acl_fusion.schedules.cpu import cost_model as cpu_costs
-from tvm_acl_fusion.schedules.cpu.gemm import CpuTile, widens_panels
+from tvm_acl_fusion.schedules.cpu.gemm import CpuTile, sweeps_rows, widens_panels
 from tvm_acl_fusion.schedules.cpu.rows import span_runs
 from tvm_acl_fusion.schedules.gpu import tiles as gpu_tiles
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR
 from tvm_acl_fusion.schedules.ops import MAX_ELEMENTS, Conv2d, ConvTranspose2d, Declined, MatMul, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
-from tvm_acl_fusion.schedules.ops.dots import DOTS, FLOAT16, FLOAT32, TENSOR_CORE_DOTS, Dot
+from tvm_acl_fusion.schedules.ops.dots import DOTS, FLOAT32, TENSOR_CORE_DOTS, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, GpuTarget, Target
 
@@ -29,8 +28,6 @@ def _emit_gemm(kernel: Kernel, gemm: Contraction, writer: EpilogueWriter, operan
     problem, dot, codegen = kernel.problem, kernel.config.dot, writer.codegen
     source, weights = operands["source"], operands["weights"]
     table, compensation = operands.get("indirection"), operands.get("compensation")
-    if dot == FLOAT16:
-        source = source.seen_as(gemm.source)
     if dot.is_packed:
         source, weights = source.seen_as(gemm.source), weights.seen_as(TensorInfo(weights.info.shape[:-1], "int32"))
 
@@ -40,8 +37,10 @@ def _emit_gemm(kernel: Kernel, gemm: Contraction, writer: EpilogueWriter, operan
         offset = table[(m // m0 * taps + tap) * m0 + m % m0]
         return offset + gemm.group_offset(g), offset >= 0
 
+    starts_compensated = isinstance(kernel.config, CpuTile)
+
     def dequantize(value: Expr, group: Expr, column: Expr) -> Expr:
-        if compensation and not codegen.starts_from_bias:
+        if compensation and not starts_compensated:
             value = value + codegen.fetch(compensation, group * compensation.info.shape[1] + column, lanes_of(value))
         return scaled(value, k_packing.accumulator_scale(problem)) if dot.accumulator == "int32" else value
 
@@ -53,7 +52,7 @@ def _emit_gemm(kernel: Kernel, gemm: Contraction, writer: EpilogueWriter, operan
         operands.get("zero_row"),
         padding,
         dequantize,
-        compensation=compensation if codegen.starts_from_bias else None,
+        compensation=compensation if starts_compensated else None,
     )
     kernel.config.emit(gemm, gemm_operands, writer)
 
@@ -72,7 +71,7 @@ def tiles_from(fields: Mapping[str, Any], target: Target) -> list[GemmTile]:
     """A tile of each class that the target has, with a record's sizes."""
     m0, n0, dot = fields["m0"], fields["n0"], DOTS[fields["dot"]]
     if isinstance(target, CpuTarget):
-        return [CpuTile(m0, n0, fields["block"], dot)]
+        return [CpuTile(m0, n0, fields["block"], dot, target.is_neon)]
     return [kind(m0, n0, fields["k0"], fields["threads"], dot) for kind in gpu_tiles.classes_for(dot)]
 
 
@@ -146,15 +145,11 @@ class _SingleGemm(Algorithm):
 
     def _source_element(self, problem: Problem, dot: Dot) -> TensorInfo:
         plain = replace(problem.inputs[0], order=None, view=None)
-        return k_packing.source_element(problem, dot) if dot != FLOAT32 else plain
+        return k_packing.source_element(problem, dot) if dot.is_packed else plain
 
     def plan_source(self, plan: Plan, tile: GemmTile) -> Operand:
         """Adds the kernel that rearranges the source, if it needs one."""
         source, dot = plan.inputs[0], tile.dot
-        if dot == FLOAT16 and source.info.dtype != dot.source:  # as it lies in memory, which needs no gathers
-            flat = Operand(source.number, TensorInfo((math.prod(source.info.buffer_shape),), source.info.dtype))
-            halves = replace(flat.info, dtype=dot.source)
-            return plan.add(packing.narrow_source, {"source": flat}, halves, problem=Problem(None, (), halves))
         if not dot.is_packed or k_packing.is_k_packed(plan.problem, dot):
             return source
         return plan.add(packing.pack_source, {"source": source}, self.contraction(plan.problem, dot).source, dot)
@@ -163,8 +158,11 @@ class _SingleGemm(Algorithm):
         return {}
 
     def plan(self, plan: Plan, config: GemmTile) -> None:
+        if isinstance(config, CpuTile) and (dense := config.source_for(plan.problem.inputs[0])) != plan.inputs[0].info:
+            copy = plan.add(packing.copy_source, {"source": plan.inputs[0]}, dense, problem=Problem(None, (), dense))
+            plan.replace_source(copy)
         problem, dot, weights = plan.problem, config.dot, {"weights": plan.inputs[1]}
-        gemm = contraction_of(k_packing.k_packed(problem, dot))
+        gemm, contraction = contraction_of(k_packing.k_packed(problem, dot)), self.contraction(problem, dot)
         packed = TensorInfo(packing.panels_shape(gemm, config.panel, config.k_step), problem.inputs[1].value_type)
         if dot.is_packed:
             packed = replace(k_packing.weight_element(problem, dot), shape=(*packed.shape, dot.pack))
@@ -175,11 +173,14 @@ class _SingleGemm(Algorithm):
             zeros = replace(self._source_element(problem, dot), shape=(gemm.k * dot.pack,))
             operands["zero_row"] = plan.add(packing.zero_row, {}, zeros, problem=Problem(None, (), zeros))
         if k_packing.zero_point(problem, dot):
-            sums = TensorInfo((gemm.groups, packed.shape[1] * config.panel), "int32")
+            skips_padding = isinstance(config, CpuTile) and sweeps_rows(contraction, "zero_row" in operands)
+            sums = TensorInfo(
+                (gemm.groups * (gemm.taps if skips_padding else 1), packed.shape[1] * config.panel), "int32"
+            )
             reduced = packing.with_source_zero_point(problem)
             operands["compensation"] = plan.add(packing.zero_point_compensation, weights, sums, dot, reduced)
         assert problem.op
-        is_im2col = isinstance(self.contraction(problem, dot), Im2colConvolution)
+        is_im2col = isinstance(contraction, Im2colConvolution)
         emitter, label = gemm_after_im2col if is_im2col else implicit_gemm, f"{problem.op.name}_{self.method}"
         plan.finish(emitter, operands, config, contraction_of(problem).flops, label)
 

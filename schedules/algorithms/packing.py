@@ -63,12 +63,16 @@ def with_source_zero_point(problem: Problem) -> Problem:
 
 @te_kernel
 def zero_point_compensation(kernel: Kernel, weights: Placeholder) -> Element:
-    """For each (group, column), minus the source's zero point times the sum of the weights."""
-    gemm, zero = contraction_of(kernel.problem), k_packing.zero_point(kernel.problem, kernel.config)
-    tap, k = te.reduce_axis((0, gemm.taps), "tap"), te.reduce_axis((0, gemm.k), "k")
+    """For each (group, column), minus the source's zero point times the sum of the weights.
 
-    def total(g: Expr, n: Expr) -> Expr:
-        index, exists = gemm.weight(g, tap, k, tirx.min(n, gemm.n - 1))
+    With more rows than groups, the output has a sum for each tap of each group.
+    """
+    gemm, zero = contraction_of(kernel.problem), k_packing.zero_point(kernel.problem, kernel.config)
+    parts = 1 if kernel.epilogue.outputs[0].shape[0] == gemm.groups else gemm.taps
+    tap, k = te.reduce_axis((0, gemm.taps // parts), "tap"), te.reduce_axis((0, gemm.k), "k")
+
+    def total(row: Expr, n: Expr) -> Expr:
+        index, exists = gemm.weight(row // parts, row % parts + tap, k, tirx.min(n, gemm.n - 1))
         return te.sum(guarded(exists, centred(weights.stored(*index), weights.info)) * (0 - zero), [tap, k])
 
     return te.compute(kernel.epilogue.outputs[0].shape, total, "total")
@@ -104,7 +108,8 @@ def im2col(kernel: Kernel, source: Placeholder) -> Element:
 
 
 @te_kernel
-def narrow_source(kernel: Kernel, source: Placeholder) -> Element:
+def copy_source(kernel: Kernel, source: Placeholder) -> Element:
+    """Puts the channels side by side, in the output's type."""
     return source
 
 

@@ -14,7 +14,7 @@ from tvm_acl_fusion.schedules.ops.kernel import Kernel
 
 def _may_be_empty(axis: Axis) -> bool:
     """Whether a window may hold only padding."""
-    return axis.dilation > 1 or max(axis.padding, axis.overhang - axis.stride + 1) >= axis.kernel or axis.is_symbolic
+    return axis.dilation > 1 or max(axis.padding, axis.overhang - axis.stride + 1) >= axis.kernel
 
 
 @te_kernel

@@ -5,13 +5,13 @@ output tile = Aᵀ [ (G w Gᵀ) ⊙ (Bᵀ d B) ] A,  summed over the input chann
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm_acl_fusion.schedules.algorithms import packing
 from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Operand, Plan, interleaved, tir_kernel
 from tvm_acl_fusion.schedules.algorithms.gemm import check_auxiliary_size, tiles_from
-from tvm_acl_fusion.schedules.algorithms.winograd_arithmetic import LONGEST_INTEGER_K, TILE_SIZES
+from tvm_acl_fusion.schedules.algorithms.winograd_arithmetic import LONGEST_INTEGER_K, TILE_SIZES, dot_for
 from tvm_acl_fusion.schedules.algorithms.winograd_transforms import (
     batched_gemm,
     tile_grid,
@@ -29,10 +29,11 @@ from tvm_acl_fusion.schedules.cpu.gemm import CpuTile
 from tvm_acl_fusion.schedules.gpu import tiles as gpu_tiles
 from tvm_acl_fusion.schedules.ops import Conv2d, Declined, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import typical
-from tvm_acl_fusion.schedules.ops.dots import FLOAT32, S16, Dot
+from tvm_acl_fusion.schedules.ops.dots import FLOAT16, FLOAT32
 from tvm_acl_fusion.schedules.ops.kernel import Config, Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import AVX512, CACHE_LINE, CpuTarget, GpuTarget, Target
 
+_TRANSFORM_INSTRUCTIONS = 1.4  # for each transformed vector, and each point along one side of its tile
 _HEADROOM = 4  # a symbolic image may well have so many times the typical pixels
 
 
@@ -55,10 +56,6 @@ def winograd_gemm(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, tile
         emit_gemm(kernel.problem, kernel.config, tiles, weights, writer)
 
 
-def dot_for(problem: Problem) -> Dot:
-    return S16 if is_integer(problem) else FLOAT32
-
-
 def cpu_gemm_tiles(problem: Problem, size: int, target: CpuTarget) -> list[tuple[float, CpuTile]]:
     """Tiles for the batched GEMM, with its cycles, the fastest first."""
     gemm = batched_gemm(problem, size)
@@ -72,11 +69,19 @@ def scratch_bytes(problem: Problem, size: int) -> int:
     return gemm.inputs[0].nbytes + gemm.output.nbytes
 
 
+def neon_transform_cycles(problem: Problem, size: int, target: CpuTarget) -> float:
+    """With vectors as short as Neon's, the transforms' arithmetic may take longer than their loads and stores."""
+    vectors = scratch_bytes(problem, size) / (4 * target.lanes)
+    return vectors * _TRANSFORM_INSTRUCTIONS * (size + 2) / target.core.fma_pipes if target.is_neon else 0
+
+
 def cpu_transform_cycles(problem: Problem, size: int, target: CpuTarget) -> float:
     """Both transforms are bound by memory, and take longer once their scratch tensors leave the caches."""
     scratch = scratch_bytes(problem, size)
     is_cached = scratch * (_HEADROOM if problem.output.is_symbolic else 1) <= 4 * target.core.l2_bytes
-    return scratch / target.core.warm_bytes_a_cycle * (1 if is_cached else 3)
+    return max(
+        scratch / target.core.warm_bytes_a_cycle * (1 if is_cached else 3), neon_transform_cycles(problem, size, target)
+    )
 
 
 class Winograd(Algorithm):
@@ -148,8 +153,9 @@ class Winograd(Algorithm):
         return interleaved(map(configs, TILE_SIZES))
 
     def check_config(self, problem: Problem, config: Config, target: Target) -> Declined | None:
-        if config.tile_size not in TILE_SIZES or config.gemm.dot != dot_for(problem):
-            return Declined(f"winograd's tile size is one of {TILE_SIZES}, and its dot here {dot_for(problem).name!r}")
+        dot = dot_for(problem) if isinstance(target, CpuTarget) else FLOAT32
+        if config.tile_size not in TILE_SIZES or config.gemm.dot != dot:
+            return Declined(f"winograd's tile size is one of {TILE_SIZES}, and its dot here {dot.name!r}")
         return config.gemm.check(MatrixProduct(batched_gemm(problem, config.tile_size)), target)
 
     def configs_from(self, fields: Mapping[str, Any], target: Target) -> Iterable[Config]:
@@ -167,6 +173,7 @@ class Winograd(Algorithm):
         return transformed, {"plain_weights": plan.add(packing.pack_weights, weights, plain, FLOAT32, reduced)}
 
     def plan(self, plan: Plan, config: Config) -> None:
+        plan.problem = replace(plan.problem, half_arithmetic=config.gemm.dot == FLOAT16)
         source, size, gemm = plan.inputs[0], config.tile_size, batched_gemm(plan.problem, config.tile_size)
         weights, for_outliers = self.plan_weights(plan, config)
         tiles = plan.add(winograd_input, {"source": source}, gemm.inputs[0], size)

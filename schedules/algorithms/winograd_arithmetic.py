@@ -1,7 +1,8 @@
-"""The matrices of Winograd's method, and the arithmetic that applies them: in float32, or exactly in integers."""
+"""The matrices of Winograd's method, and the arithmetic that applies them: in floats, or exactly in integers."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cache, reduce
 
@@ -12,13 +13,15 @@ from tvm_acl_fusion.schedules.codegen.builder import let, vector_type
 from tvm_acl_fusion.schedules.codegen.conversion import centred, scaled, widen
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, filled, lanes_of
 from tvm_acl_fusion.schedules.codegen.intrinsics import opaque_if_computed
-from tvm_acl_fusion.schedules.codegen.k_packing import accumulator_scale
+from tvm_acl_fusion.schedules.codegen.k_packing import accumulator_scale, is_integer
 from tvm_acl_fusion.schedules.codegen.math import Math
 from tvm_acl_fusion.schedules.cpu.dot_intrinsics import wrapping_sum
 from tvm_acl_fusion.schedules.ops import TensorInfo
+from tvm_acl_fusion.schedules.ops.dots import FLOAT16, FLOAT32, S16, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Problem
 
 Matrix = Sequence[Sequence[float]]
+Combine = Callable[[Sequence[float], Sequence[Expr]], Expr]  # a linear combination of values
 
 TILE_SIZES = (4, 3, 2)
 
@@ -50,18 +53,50 @@ def _terms(coefficients: Sequence[float], values: Sequence[Expr]) -> list[tuple[
     return sorted(((c, value) for c, value in zip(coefficients, values, strict=True) if c), key=lambda t: t[0] != 1)
 
 
+def _mirrored(row: Sequence[float]) -> list[float]:
+    return [-c if i % 2 else c for i, c in enumerate(row)]
+
+
+def multiply(matrix: Matrix, values: Sequence[Expr], combine: Combine) -> list[Expr]:
+    """matrix × values. The points p and −p share their even and their odd terms, which saves a third of the work."""
+    rows, values = [list(row) for row in matrix], list(values)
+    for j, k in itertools.combinations(range(len(values)), 2):
+        if (column := [row[j] for row in rows]) != (other := [row[k] for row in rows]) == _mirrored(column):
+            values[j], values[k] = (combine([1, sign], [values[j], values[k]]) for sign in (1, -1))
+            for i, row in enumerate(rows):
+                row[j], row[k] = (0, column[i]) if i % 2 else (other[i], 0)
+    results: dict[int, Expr] = {}
+    for i, row in enumerate(rows):
+        twin = rows.index(_mirrored(row)) if _mirrored(row) in rows else i
+        if twin == i:
+            results[i] = combine(row, values)
+        elif twin < i:
+            odd = rows[twin][1::2]
+            factor = next(c for c in reversed(odd) if c) if all(isinstance(c, float) for c in odd if c) else 1
+            parts = (
+                combine(row[::2], values[::2]),
+                combine(odd if factor == 1 else [c / factor for c in odd], values[1::2]),
+            )
+            results[twin], results[i] = (combine([1, sign * factor], parts) for sign in (1, -1))
+    return [results[i] for i in range(len(rows))]
+
+
 class Floats:
     """Computes in float32 for any input type, because the transforms magnify rounding errors."""
 
     dtype = "float32"  # of the batched GEMM's operands
     pack = 1  # input channels in a word
     is_exact = False
+    has_outlier_test = True  # whether the input transform marks the tiles that must be computed directly
 
     def __init__(self, size: int) -> None:
         self.inputs, self.weights, self.outputs = _matrices(_FLOAT_POINTS[size])
 
     def read(self, stored: Expr, info: TensorInfo, math: Math) -> Expr:
         return widen(stored, info, math)
+
+    def read_weights(self, stored: Expr, info: TensorInfo, math: Math) -> Expr:
+        return self.read(stored, info, math)
 
     def combine(self, coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
         lanes, dtype = lanes_of(values[0]), str(values[0].ty.dtype.with_lanes(1))
@@ -85,6 +120,26 @@ class Floats:
         return value
 
 
+class Halves(Floats):
+    """Computes in float16, but for the weights' transform. A tile that overflows is computed directly."""
+
+    dtype = "float16"
+    has_outlier_test = False
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        # Small transformed weights would be subnormal. Powers of two keep the coefficients exact.
+        scales = [2.0 ** -math.ceil(math.log2(max(map(abs, row)))) for row in self.weights]
+        self.weights = [[x * scale for x in row] for row, scale in zip(self.weights, scales, strict=True)]
+        self.outputs = [[x / scale for x, scale in zip(row, scales, strict=True)] for row in self.outputs]
+
+    def read(self, stored: Expr, info: TensorInfo, math: Math) -> Expr:
+        return stored
+
+    def read_weights(self, stored: Expr, info: TensorInfo, math: Math) -> Expr:
+        return widen(stored, info, math)
+
+
 def _integer_rows(rows: Matrix) -> tuple[list[list[int]], list[Fraction]]:
     """Each row as the smallest integers in the same proportion, and the factors that give the rows back."""
     exact = [[Fraction(float(x)).limit_denominator(1000) for x in row] for row in rows]
@@ -103,6 +158,7 @@ class Integers(Floats):
     dtype = "int32"
     pack = 2
     is_exact = True
+    has_outlier_test = False
 
     def __init__(self, size: int) -> None:
         inputs, weights, outputs = _matrices(_INTEGER_POINTS[size])
@@ -131,5 +187,17 @@ class Integers(Floats):
 
 
 @cache
-def arithmetic(in_integers: bool, size: int) -> Floats:
-    return Integers(size) if in_integers else Floats(size)
+def arithmetic(dtype: str, size: int) -> Floats:
+    """For a batched GEMM whose operands have this type."""
+    return next(kind for kind in (Floats, Halves, Integers) if kind.dtype == dtype)(size)
+
+
+def dot_for(problem: Problem) -> Dot:
+    if is_integer(problem):
+        return S16
+    in_halves = problem.half_arithmetic and all(tensor.dtype == "float16" for tensor in problem.inputs)
+    return FLOAT16 if in_halves else FLOAT32
+
+
+def arithmetic_for(problem: Problem, size: int) -> Floats:
+    return arithmetic(dot_for(problem).accumulator, size)

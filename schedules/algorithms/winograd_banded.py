@@ -84,7 +84,8 @@ class BandedWinograd(winograd.Winograd):
             return []
         block = max(1, target.core.l2_bytes // 4 * count // (scratch_bytes * tile.m0))
         config = BandedWinogradConfig(size, replace(tile, block=block), block * tile.m0)
-        return [(cycles + scratch_bytes / target.core.warm_bytes_a_cycle * 1.2, config)]
+        moving = scratch_bytes / target.core.warm_bytes_a_cycle * 1.2
+        return [(cycles + max(moving, winograd.neon_transform_cycles(problem, size, target)), config)]
 
     def search_space(self, problem: Problem, target: Target) -> Iterable[Config]:
         assert isinstance(target, CpuTarget)

@@ -15,7 +15,7 @@ from typing import Any
 
 from tvm_acl_fusion.schedules.algorithms import packing, winograd
 from tvm_acl_fusion.schedules.algorithms.base import Plan, tir_kernel
-from tvm_acl_fusion.schedules.algorithms.winograd_arithmetic import TILE_SIZES, arithmetic
+from tvm_acl_fusion.schedules.algorithms.winograd_arithmetic import TILE_SIZES, arithmetic, dot_for
 from tvm_acl_fusion.schedules.algorithms.winograd_transforms import (
     batched_gemm,
     point_offset,
@@ -34,7 +34,6 @@ from tvm_acl_fusion.schedules.codegen.builder import (
 )
 from tvm_acl_fusion.schedules.codegen.contraction import Convolution, MatrixProduct
 from tvm_acl_fusion.schedules.codegen.indexing import ceil_div, clamped, unravel
-from tvm_acl_fusion.schedules.codegen.k_packing import is_integer
 from tvm_acl_fusion.schedules.cpu import cost_model
 from tvm_acl_fusion.schedules.cpu.gemm import prefetch
 from tvm_acl_fusion.schedules.ops import Declined, TensorInfo
@@ -60,7 +59,7 @@ def winograd_plain_gemm(
 ) -> None:
     config, (products,) = kernel.config, writer.outputs
     (_, count, channels), lanes = tiles.info.shape, config.n0
-    side, numbers = config.tile_size + 2, arithmetic(False, config.tile_size)
+    side, numbers = config.tile_size + 2, arithmetic("float32", config.tile_size)
     # Rows that start with 1 save a multiplication. The accumulators are scaled back when they are stored.
     scales = [next(filter(None, row)) for row in numbers.weights]
     matrix = [[value / scale for value in row] for row, scale in zip(numbers.weights, scales, strict=True)]
@@ -96,8 +95,10 @@ def winograd_plain_gemm(
 
 class OnTheFlyWinograd(winograd.Winograd):
     def check(self, problem: Problem, target: Target | None) -> Declined | None:
-        applies = not isinstance(target, GpuTarget) and not is_integer(problem)
-        return super().check(problem, target) or (None if applies else Declined("it needs floats and a CPU"))
+        applies = not isinstance(target, GpuTarget) and dot_for(problem) == FLOAT32
+        return super().check(problem, target) or (
+            None if applies else Declined("it needs float32 arithmetic and a CPU")
+        )
 
     def cpu_configs(self, problem: Problem, size: int, target: CpuTarget) -> list[tuple[float, Config]]:
         conv, count, side = Convolution(problem), typical(math.prod(tile_grid(problem, size))), size + 2
@@ -105,7 +106,8 @@ class OnTheFlyWinograd(winograd.Winograd):
             return []
         groups = ceil_div(count, m0)
         operations = side * side * count + 2 * groups * side * (side + 1)
-        computing = operations / target.core.fma_pipes * conv.k * ceil_div(conv.n, target.lanes) * 1.1
+        overhead = 1.3 if target.is_neon else 1.1  # on Neon an FMA overwrites its addend, which takes copies
+        computing = operations / target.core.fma_pipes * conv.k * ceil_div(conv.n, target.lanes) * overhead
         cycles = cost_model.with_cold_weights(computing, 36 * conv.k * conv.n, target)
         cycles += winograd.cpu_transform_cycles(problem, size, target)
         return [(cycles, OnTheFlyWinogradConfig(size, ceil_div(count, groups), target.lanes))]

@@ -4,6 +4,9 @@ Winograd's rounding error follows the largest pixel of an input tile, and the di
 input transform compares each tile's energy with that of its central pixels, one of which is in every window. It marks a
 tile that fails with a NaN, which the GEMM carries to every output channel. The output transform then computes that
 tile directly.
+
+In half arithmetic there is no such test, because rounding errors are large anyway. A tile is then computed directly if
+one of its outputs is not finite.
 """
 
 import functools
@@ -17,8 +20,8 @@ from tvm import tirx
 from tvm_acl_fusion.schedules.codegen.backend import Codegen
 from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, Array, let, loop, when, while_loop
 from tvm_acl_fusion.schedules.codegen.contraction import Convolution, pixel_offset
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, filled, guarded, lanes_of, unravel, within
-from tvm_acl_fusion.schedules.codegen.intrinsics import opaque_if_computed
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, filled, guarded, lanes_of, part_of, unravel, within
+from tvm_acl_fusion.schedules.codegen.intrinsics import opaque, opaque_if_computed
 
 # A channel's energy over a tile may be this many times a central pixel's energy over all channels.
 _LARGEST_RATIO = 2.0**11
@@ -96,6 +99,15 @@ class Detector:
         return mean <= self._limit[0]
 
 
+def _is_marked(outputs: Accumulators) -> Expr:
+    first = outputs[0, 0]
+    if first.ty.dtype.bits == 32:
+        return tirx.isnan(part_of(first, 0, 1))
+    # A sum of finite outputs may overflow too, which only costs time.
+    total = let(opaque_if_computed(functools.reduce(operator.add, [outputs[m, 0] for m in range(outputs.rows)])))
+    return tirx.Not(opaque(tirx.abs(_sum_of_lanes(total).astype("float32")) < math.inf))
+
+
 def recompute_if_marked(
     codegen: Codegen,
     conv: Convolution,
@@ -107,8 +119,7 @@ def recompute_if_marked(
 ) -> None:
     """Replaces a marked tile's `outputs` by the direct method's. `corner` is the batch, row and column of the first."""
     (batch, top, left), panel = corner, weights.info.shape[3]
-    first = outputs[0, 0]
-    with when(tirx.isnan(first if outputs.lanes == 1 else tirx.Shuffle([first], [0]))):
+    with when(_is_marked(outputs)):
         direct = Accumulators(outputs.rows, 1, outputs.lanes, block=_BLOCK)
         with loop(conv.k * conv.taps, "term") as term:
             k, r, s = (let(digit) for digit in unravel(term, (conv.k, 3, 3)))
@@ -126,4 +137,4 @@ def recompute_if_marked(
             direct.end_step(term)
         direct.finish()
         for m in range(outputs.rows):
-            outputs[m, 0] = direct[m, 0]
+            outputs[m, 0] = direct[m, 0].astype(outputs[m, 0].ty)

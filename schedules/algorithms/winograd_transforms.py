@@ -1,16 +1,22 @@
 """The kernels of Winograd's three transforms. The config of each is the side of an output tile."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from tvm import tirx
 
 from tvm_acl_fusion.schedules.algorithms import winograd_outliers as outliers
 from tvm_acl_fusion.schedules.algorithms.base import tir_kernel
-from tvm_acl_fusion.schedules.algorithms.winograd_arithmetic import Matrix, arithmetic
+from tvm_acl_fusion.schedules.algorithms.winograd_arithmetic import (
+    Combine,
+    Matrix,
+    arithmetic,
+    arithmetic_for,
+    multiply,
+)
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter
-from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, let, when
+from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, MultiplyAdd, let, when
 from tvm_acl_fusion.schedules.codegen.contraction import Convolution, pixel_offset
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, adjacent, all_of, ceil_div, filled, guarded, unravel, within
 from tvm_acl_fusion.schedules.codegen.intrinsics import opaque
@@ -40,7 +46,7 @@ def batched_gemm(problem: Problem, size: int, tiles: Size | None = None, padded:
     map to one cache set. K is counted in words.
     """
     points, tiles = (size + 2) ** 2, tiles or math.prod(tile_grid(problem, size))
-    numbers = arithmetic(is_integer(problem), size)
+    numbers = arithmetic_for(problem, size)
     k, n = problem.inputs[0].shape[3] // numbers.pack, problem.output.shape[3]
 
     def transformed(width: int) -> TensorInfo:
@@ -58,24 +64,19 @@ def wrapping_definitions(codegen: Codegen, in_integers: bool) -> AbstractContext
     return dot_intrinsics.wrapping_definitions(codegen.lanes) if in_integers else nullcontext()
 
 
-def _transform(
-    matrix: Matrix, elements: Iterable[Sequence[Expr]], combine: Callable[[Sequence[float], Sequence[Expr]], Expr]
-) -> Iterator[tuple[int, int, Expr]]:
+def _transform(matrix: Matrix, elements: Iterable[Sequence[Expr]], combine: Combine) -> Iterator[tuple[int, int, Expr]]:
     """Yields each (i, j, value) of  matrix × elements × matrixᵀ."""
-    transformed_rows = []
-    for loads in elements:
-        row = [let(load) for load in loads]
-        transformed_rows.append([combine(coefficients, row) for coefficients in matrix])
+    transformed_rows = [multiply(matrix, [let(load) for load in loads], combine) for loads in elements]
     for j, column in enumerate(zip(*transformed_rows, strict=True)):
-        for i, coefficients in enumerate(matrix):
-            yield i, j, combine(coefficients, column)
+        for i, value in enumerate(multiply(matrix, column, combine)):
+            yield i, j, value
 
 
 @tir_kernel
 def winograd_weights(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, weights: Argument) -> None:
     """Writes (point, panel, K, column), which are the packed weights of the batched GEMM."""
     (packed,), size = writer.outputs, kernel.config
-    numbers, (_, panels, padded_k, width) = arithmetic(packed.info.dtype == "int32", size), packed.info.shape
+    numbers, (_, panels, padded_k, width) = arithmetic(packed.info.dtype, size), packed.info.shape
     (outputs, _, _, channels), strides, pack = weights.info.shape, weights.info.strides, numbers.pack
     with wrapping_definitions(codegen, numbers.is_exact):
         for row, column, lanes, _ in codegen.points(panels * padded_k, [width]):
@@ -85,7 +86,9 @@ def winograd_weights(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, w
             exists = padded_k * pack == channels or k < channels
             offsets = [[pixel_offset(weights.info, 0, r, s) + k * strides[3] for s in range(3)] for r in range(3)]
             stored = [[weights[n * strides[0] + offset] for offset in line] for line in offsets]
-            elements = [[guarded(exists, numbers.read(x, weights.info, codegen.math)) for x in line] for line in stored]
+            elements = [
+                [guarded(exists, numbers.read_weights(x, weights.info, codegen.math)) for x in line] for line in stored
+            ]
             for i, j, value in _transform(numbers.weights, elements, numbers.combine):
                 offset = (i * (size + 2) + j) * packed.info.strides[0] + row * width + column
                 codegen.store(packed, offset, numbers.k_packed(value))
@@ -96,7 +99,7 @@ def emit_input_transform(
 ) -> None:
     """Fills `tiles` with the transformed input tiles, from the tile `first` on."""
     conv, image, grid, side = Convolution(problem), source.info, tile_grid(problem, size), range(size + 2)
-    axes, numbers = (conv.height, conv.width), arithmetic(is_integer(problem), size)
+    axes, numbers = (conv.height, conv.width), arithmetic_for(problem, size)
 
     def read(offset: Expr, words: int) -> Expr:
         return numbers.read(codegen.fetch(source, offset, words * numbers.pack, image.strides[3]), image, codegen.math)
@@ -106,11 +109,11 @@ def emit_input_transform(
         for i in side:
             offsets = [origin + i * image.strides[1] + j * image.strides[2] for j in side]
             line = [let(guarded(all_of(exist[0][i], exist[1][j]), read(offsets[j], lanes))) for j in side]
-            if not numbers.is_exact:
+            if numbers.has_outlier_test:
                 energies.append(outliers.sum_of_squares(line))
             yield line
 
-    for row, columns in codegen.rows(tiles.info.shape[1], tiles.info.shape[2]):
+    for row, columns in codegen.computing_in(numbers.dtype).rows(tiles.info.shape[1], tiles.info.shape[2]):
         batch, *cells = unravel(first + row, grid)
         corner = [let(cell * size - axis.padding) for cell, axis in zip(cells, axes, strict=True)]
         exist = [
@@ -120,7 +123,7 @@ def emit_input_transform(
             ]
             for start, axis in zip(corner, axes, strict=True)
         ]
-        detector = None if numbers.is_exact else outliers.Detector(codegen, conv, size, source, batch, corner)
+        detector = outliers.Detector(codegen, conv, size, source, batch, corner) if numbers.has_outlier_test else None
         for column, lanes in columns:
             origin = let(pixel_offset(image, batch, *corner) + column * (numbers.pack * image.strides[3]), "origin")
             energies: list[Expr] = []
@@ -142,14 +145,14 @@ def emit_output_transform(
 ) -> None:
     """`products` holds the tiles from `first` on. In floats, tiles with outliers are recomputed from the other two."""
     codegen, (_, height, width, channels) = writer.codegen, problem.output.shape
-    grid, side, numbers = tile_grid(problem, size), range(size + 2), arithmetic(is_integer(problem), size)
-    for row, column, lanes, _ in codegen.points(products.info.shape[1], [channels]):
+    grid, side, numbers = tile_grid(problem, size), range(size + 2), arithmetic_for(problem, size)
+    for row, column, lanes, _ in codegen.computing_in(numbers.dtype).points(products.info.shape[1], [channels]):
         batch, top, left = (let(digit) for digit in unravel(first + row, grid))
         offsets = [[point_offset(products, i * len(side) + j, row) + column for j in side] for i in side]
-        elements = [[numbers.rescaled(i, j, codegen.load(products, offsets[i][j], lanes)) for j in side] for i in side]
+        elements = [[numbers.rescaled(i, j, codegen.fetch(products, offsets[i][j], lanes)) for j in side] for i in side]
         results: Iterable[tuple[int, int, Expr]] = _transform(numbers.outputs, elements, numbers.combine_products)
         if source and plain_weights:
-            tile = Accumulators(size * size, 1, lanes)
+            tile = Accumulators(size * size, 1, lanes, MultiplyAdd(numbers.dtype))
             for i, j, value in results:
                 tile[i * size + j, 0] = value
             corner = batch, top * size, left * size

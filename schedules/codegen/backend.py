@@ -46,7 +46,7 @@ class GemmOperands(NamedTuple):
     padding: Expr = 0  # the word that padding reads as
     dequantize: Callable[[Expr, Expr, Expr], Expr] = lambda accumulator, group, column: accumulator
     wraps: bool = False  # whether integer accumulators may overflow, and must then wrap
-    compensation: Argument | None = None  # by (group, column), if the accumulators start from it
+    compensation: Argument | None = None  # for the source's zero point, if the accumulators start from it
 
 
 class Codegen(ABC):
@@ -67,6 +67,10 @@ class Codegen(ABC):
     @abstractmethod
     def store(self, tensor: Argument, offset: Expr, value: Expr) -> None:
         """Narrows values to the tensor's storage type, and stores them."""
+
+    def computing_in(self, dtype: str) -> "Codegen":
+        """A code generator whose loops yield whole vectors of this type."""
+        return self
 
     def initial_sums(self, bias: Argument, column: Expr, lanes: int, dtype: str) -> Callable[[int, int], Expr]:
         """For `Accumulators` whose first column is this one."""

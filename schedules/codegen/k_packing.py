@@ -116,8 +116,6 @@ def accumulator_scale(problem: Problem) -> float:
 
 def k_packed(problem: Problem, dot: Dot) -> Problem:
     """The problem with its input channels counted in words. Each group's are padded to a whole vector."""
-    if dot == FLOAT16:
-        return replace(problem, inputs=(replace(problem.inputs[0], dtype=dot.source), problem.inputs[1]))
     if not dot.is_packed:
         return problem
     (source, weights), k = problem.inputs, contraction_of(problem).k

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from math import gcd
 
+import numpy as np
 from tvm import tirx
 
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, Point, Span
@@ -45,6 +46,11 @@ class CpuCodegen(Codegen):
         inner.parallel = False
         return inner
 
+    def computing_in(self, dtype: str) -> "CpuCodegen":
+        inner = copy.copy(self)
+        inner.lanes = self.target.lanes * (2 if dtype == "float16" else 1)
+        return inner
+
     def fetch(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
         if lanes == 1 or stride == 0:
             return filled(tensor[offset], lanes)
@@ -57,7 +63,7 @@ class CpuCodegen(Codegen):
         tensor[index] = dot_intrinsics.to_bfloat(value) if has_an_instruction else narrow(value, tensor.info, self.math)
 
     def initial_sums(self, bias: Argument, column: Expr, lanes: int, dtype: str) -> Callable[[int, int], Expr]:
-        if bias.info.dtype == dtype and lanes * tirx.const(0, dtype).ty.dtype.bits == 32 * self.lanes:
+        if self.target.is_neon and bias.info.dtype == dtype and lanes * np.dtype(dtype).itemsize == 16:
             return lambda m, v: neon.reload(bias, column + v * lanes, dtype)
         return super().initial_sums(bias, column, lanes, dtype)
 
@@ -79,7 +85,7 @@ class CpuCodegen(Codegen):
     def points(self, rows: Size, widths: Sequence[Size]) -> Iterator[Point]:
         with loop(rows, "row", parallel=self.parallel) as row:
             for segment, width in enumerate(widths):
-                for column, lanes in vectors(width, self.target.lanes):
+                for column, lanes in vectors(width, self.lanes):
                     yield Point(row, column, lanes, segment)
 
     def rows(self, rows: Size, width: Size) -> Iterator[tuple[Expr, Iterable[tuple[Expr, int]]]]:

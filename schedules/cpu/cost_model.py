@@ -92,7 +92,7 @@ def ranked(
             max(ceil_div(tiles, blocks or tiles), ceil_div(least_block_rows, rows)) if blocks or widens_panels else 1
         )
         cycles *= k * gemm.groups * max(gemm.m // typical(length), 1) * slowness
-        estimates.append((cycles, CpuTile(m0, n0, block, dot)))
+        estimates.append((cycles, CpuTile(m0, n0, block, dot, target.is_neon)))
     return sorted(estimates, key=lambda estimate: estimate[0])
 
 

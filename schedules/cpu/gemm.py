@@ -9,10 +9,10 @@ parallel for block of tiles, group, panel of weights, tile in the block:
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
-from typing import Any, ClassVar
+from itertools import groupby, product
+from typing import Any, ClassVar, TypeGuard
 
 import numpy as np
 from tvm import ir, tirx
@@ -22,6 +22,7 @@ from tvm_acl_fusion.schedules.codegen.builder import (
     Accumulators,
     Argument,
     Array,
+    MultiplyAdd,
     branch_on_tile_size,
     if_else,
     let,
@@ -44,13 +45,12 @@ from tvm_acl_fusion.schedules.codegen.indexing import (
     concatenated,
     divisors,
     filled,
-    is_constant,
     part_of,
     unravel,
 )
 from tvm_acl_fusion.schedules.cpu.backend import CpuCodegen
-from tvm_acl_fusion.schedules.cpu.micro_kernels import micro_kernel
-from tvm_acl_fusion.schedules.cpu.rows import padding_rows, row_spans, symbolic_spans, vectors, window_rows
+from tvm_acl_fusion.schedules.cpu.micro_kernels import Initial, micro_kernel
+from tvm_acl_fusion.schedules.cpu.rows import row_spans, symbolic_spans, vectors, window_rows
 from tvm_acl_fusion.schedules.ops import Declined, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, known_divisor, typical
 from tvm_acl_fusion.schedules.ops.dots import FLOAT16, FLOAT32, Dot
@@ -91,6 +91,11 @@ def _powers_of_two(total: int) -> list[tuple[int, int]]:
     return [(sum(sizes[:i]), size) for i, size in enumerate(sizes)]
 
 
+def sweeps_rows(contraction: Contraction, has_zero_row: bool) -> TypeGuard[Convolution]:
+    """Whether tiles lie within output rows and skip the padding. Their compensation is then one for each tap."""
+    return isinstance(contraction, Convolution) and not contraction.is_pointwise and not has_zero_row
+
+
 def widens_panels(weights: TensorInfo, dot: Dot, target: CpuTarget) -> bool:
     """Whether a panel of halves is widened once for a block of tiles. On Neon a conversion costs two FMAs."""
     return target.is_neon and weights.dtype == "float16" and dot == FLOAT32
@@ -115,6 +120,7 @@ class CpuTile:
     n0: int  # output channels in a register tile
     block: int = 1  # tiles that use one panel of weights before the next panel
     dot: Dot = FLOAT32
+    by_lane: bool = False  # whether it loads vectors of each row, as on Neon
     k_step: ClassVar[int] = 1
 
     @property
@@ -123,6 +129,12 @@ class CpuTile:
 
     def fields(self) -> dict[str, Any]:
         return {"m0": self.m0, "n0": self.n0, "block": self.block, "dot": self.dot.name}
+
+    def source_for(self, source: TensorInfo) -> TensorInfo:
+        """The source as this micro-kernel needs it, before any K-packing."""
+        dtype = self.dot.source if self.dot == FLOAT16 else source.dtype
+        is_strided = self.by_lane and not self.dot.is_packed and source.strides[-1] != 1
+        return replace(source, dtype=dtype, order=None, view=None) if is_strided or dtype != source.dtype else source
 
     def check(self, contraction: Contraction, target: Target) -> Declined | None:
         if not isinstance(target, CpuTarget):
@@ -149,7 +161,7 @@ class _LoopNest:
     def emit(self) -> None:
         conv = self.contraction
         with pragma("import_llvm", _HELPERS):
-            if self.operands.zero_row is None and isinstance(conv, Convolution) and not conv.is_pointwise:
+            if sweeps_rows(conv, self.operands.zero_row is not None):
                 self._tiles_within_image_rows(conv)
             else:
                 self._tiles_of_any_rows()
@@ -170,26 +182,18 @@ class _LoopNest:
                 self._finish(tile, work, own)
 
     def _tiles_within_image_rows(self, conv: Convolution) -> None:
-        """A tile is m0 pixels of one output row, read at fixed distances from one pointer.
-
-        Padding is skipped, unless it holds a zero point: the compensation then counts on it for every tap.
-        """
+        """A tile is m0 pixels of one output row, read at fixed distances from one pointer. Padding is skipped."""
         height, width = conv.height, conv.width
         # Where adjacent taps read adjacent memory, one vector of a row may hold several.
         merges_taps = self.codegen.target.is_neon and conv.source.strides[2:] == (conv.k, 1) and width.dilation == 1
         for work in self._parallel_tiles(conv.pixels[0] * height.outputs):
             batch, output_y = unravel(work.tile, conv.pixels[:2])
             for span, locate in self._spans(conv, work, batch):
-                tile = self._tile(span.length, work)
-                word = filled(self.operands.padding, 1, "int32")
-                padding = dict.fromkeys(
-                    () if is_constant(self.operands.padding, 0) else range(span.length),
-                    lambda k, lanes, word=word: filled(word, lanes),
-                )
                 pixels_by_tap = [
                     [m for m in range(span.length) if span.reads(m * width.stride + s * width.dilation)]
                     for s in range(width.kernel)
                 ]
+                tile = self._tile(span.length, work, self._compensation_of_taps(conv, work, output_y, pixels_by_tap))
                 for r, y in window_rows(height, output_y):
                     first_tap, reader = 0, locate(y)
                     for pixels, run_of_taps in groupby(pixels_by_tap):
@@ -199,13 +203,30 @@ class _LoopNest:
                         count = _opaque(count) if conv.k < 3 else count
                         with loop(count, "s") as nth:
                             s = first_tap + nth
-                            readers = padding | {m: reader(s * width.dilation + m * width.stride) for m in pixels}
+                            readers = {m: reader(s * width.dilation + m * width.stride) for m in pixels}
                             self._multiply(tile, work, (r * width.kernel + s) * conv.k, length, readers)
                         first_tap += taps
-                for r in padding_rows(height, output_y) if padding else ():
-                    self._multiply(tile, work, r * width.kernel * conv.k, width.kernel * conv.k, padding)
                 first = work.tile * width.outputs + span.start
                 self._finish(tile, work, [first + m for m in range(span.length)], span.writes)
+
+    def _compensation_of_taps(
+        self, conv: Convolution, work: _Work, output_y: Expr, pixels_by_tap: Sequence[Sequence[int]]
+    ) -> Initial | None:
+        """Adds up the compensation of the taps that each pixel reads. Pixels that read the same taps share the sum."""
+        if not (compensation := self.operands.compensation):
+            return None
+
+        def taps_of(m: int) -> tuple[int, ...]:
+            return tuple(s for s, pixels in enumerate(pixels_by_tap) if m in pixels)
+
+        kinds = list(dict.fromkeys(map(taps_of, range(self.config.m0))))
+        sums = Accumulators(len(kinds), ceil_div(work.width, self.lanes), self.lanes, MultiplyAdd("int32"))
+        for r, _ in window_rows(conv.height, output_y):
+            for (kind, taps), v in product(enumerate(kinds), range(sums.vectors)):
+                rows = [work.group * conv.taps + r * conv.width.kernel + s for s in taps]
+                offsets = [row * compensation.info.shape[1] + work.column + v * self.lanes for row in rows]
+                sums[kind, v] = sum((self.codegen.fetch(compensation, x, self.lanes) for x in offsets), sums[kind, v])
+        return lambda m, v: sums[kinds.index(taps_of(m)), v]
 
     def _spans(
         self, conv: Convolution, work: _Work, batch: Expr
@@ -250,9 +271,9 @@ class _LoopNest:
         stride = step if step == own_step else let(tirx.Select(is_interior, step, own_step), "stride")
         return lambda distance: self._row_reader(row, distance * pixel, stride)
 
-    def _tile(self, rows: int, work: _Work) -> Accumulators:
-        contraction, dtype, initial = self.contraction, self.config.dot.accumulator, None
-        if compensation := self.operands.compensation:
+    def _tile(self, rows: int, work: _Work, initial: Initial | None = None) -> Accumulators:
+        contraction, dtype = self.contraction, self.config.dot.accumulator
+        if not initial and (compensation := self.operands.compensation):
             first = work.group * compensation.info.shape[1] + work.column
             initial = self.codegen.initial_sums(compensation, first, self.lanes, dtype)
         elif self.bias:

@@ -1,5 +1,6 @@
 """The register tiles of the CPU's GEMM: how each dot product multiplies a few words of each row by a panel."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 
@@ -151,9 +152,11 @@ class MatrixMultiply(ByLane):
         return ceil_div(rows, 2) * (vectors + 0.5)
 
     def start(self, rows: int, vectors: int, block: int, initial: Initial | None) -> Accumulators:
-        def for_both_rows(m: int, half: int) -> Expr:
-            assert initial
-            return tirx.Shuffle([initial(m, half // 2)], [2 * (half % 2) + i for i in (0, 1, 0, 1)])
+        loaded = functools.cache(lambda m, v: let(initial(min(m, rows - 1), v)) if initial else None)
+
+        def for_both_rows(pair: int, half: int) -> Expr:
+            lanes = [2 * (half % 2) + i for i in (0, 1, 4, 5)]
+            return tirx.Shuffle([loaded(2 * pair + i, half // 2) for i in (0, 1)], lanes)
 
         multiply_add = MultiplyAdd(self.dot.accumulator, self._add)
         return Accumulators(ceil_div(rows, 2), 2 * vectors, 4, multiply_add, block, for_both_rows if initial else None)
