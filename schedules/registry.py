@@ -8,6 +8,7 @@ from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Launch, Plan
 from tvm_acl_fusion.schedules.algorithms.concat import ConcatCopy
 from tvm_acl_fusion.schedules.algorithms.depthwise import Depthwise
 from tvm_acl_fusion.schedules.algorithms.depthwise_mobile import MobileDepthwise
+from tvm_acl_fusion.schedules.algorithms.depthwise_neon import NeonIntegerDepthwise
 from tvm_acl_fusion.schedules.algorithms.elementwise import ElementwiseLoop
 from tvm_acl_fusion.schedules.algorithms.gemm import Direct, Gemm, Indirect
 from tvm_acl_fusion.schedules.algorithms.norm import RowLayerNorm, RowSoftmax
@@ -29,6 +30,7 @@ ALGORITHMS: list[Algorithm] = [
     Winograd(),
     BandedWinograd(),
     OnTheFlyWinograd(),
+    NeonIntegerDepthwise(),
     Depthwise(),
     MobileDepthwise(),
     WindowPool(),

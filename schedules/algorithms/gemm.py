@@ -13,7 +13,7 @@ from tvm_acl_fusion.schedules.codegen.contraction import Contraction, Convolutio
 from tvm_acl_fusion.schedules.codegen.conversion import scaled
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div, lanes_of
 from tvm_acl_fusion.schedules.cpu import cost_model as cpu_costs
-from tvm_acl_fusion.schedules.cpu.gemm import CpuTile
+from tvm_acl_fusion.schedules.cpu.gemm import CpuTile, sweeps_rows, widens_panels
 from tvm_acl_fusion.schedules.cpu.rows import span_runs
 from tvm_acl_fusion.schedules.gpu import tiles as gpu_tiles
 from tvm_acl_fusion.schedules.gpu.mobile.gemm import PointerTile
@@ -38,14 +38,22 @@ def _emit_gemm(kernel: Kernel, gemm: Contraction, writer: EpilogueWriter, operan
         offset = codegen.fetch(table, (m // m0 * taps + tap) * m0 + m % m0, 1)
         return offset + gemm.group_offset(g), offset >= 0
 
+    starts_compensated = isinstance(kernel.config, CpuTile)
+
     def dequantize(value: Expr, group: Expr, column: Expr) -> Expr:
-        if compensation:
-            value = value - codegen.fetch(compensation, group * compensation.info.shape[1] + column, lanes_of(value))
+        if compensation and not starts_compensated:
+            value = value + codegen.fetch(compensation, group * compensation.info.shape[1] + column, lanes_of(value))
         return scaled(value, k_packing.accumulator_scale(problem)) if dot.accumulator == "int32" else value
 
     padding = k_packing.padding_word(problem, dot)
     gemm_operands = GemmOperands(
-        source, weights, look_up if table else None, operands.get("zero_row"), padding, dequantize
+        source,
+        weights,
+        look_up if table else None,
+        operands.get("zero_row"),
+        padding,
+        dequantize,
+        compensation=compensation if starts_compensated else None,
     )
     kernel.config.emit(gemm, gemm_operands, writer)
 
@@ -64,7 +72,7 @@ def tiles_from(fields: Mapping[str, Any], target: Target) -> list[GemmTile]:
     """A tile of each class that the target has, with a record's sizes."""
     m0, n0, dot = fields["m0"], fields["n0"], DOTS[fields["dot"]]
     if isinstance(target, CpuTarget):
-        return [CpuTile(m0, n0, fields["block"], dot)]
+        return [CpuTile(m0, n0, fields["block"], dot, target.is_neon)]
     return [*gpu_tiles.from_fields(fields, target)]
 
 
@@ -87,16 +95,21 @@ class _SingleGemm(Algorithm):
     def contraction(self, problem: Problem, dot: Dot) -> Contraction:
         return contraction_of(k_packing.k_packed(problem, dot))
 
-    def cpu_tiles(self, problem: Problem, target: CpuTarget) -> list[tuple[float, CpuTile]]:
-        dot = k_packing.legal_dots(problem, target)[0]
-        return cpu_costs.ranked(self.contraction(problem, dot), dot, target)
+    def row_length(self, problem: Problem) -> Size:
+        """The length of an output row, if a CPU's tile lies within one."""
+        return 0
+
+    def cpu_tiles(self, problem: Problem, target: CpuTarget, dot: Dot | None = None) -> list[tuple[float, CpuTile]]:
+        dot = dot or k_packing.legal_dots(problem, target)[0]
+        widens = widens_panels(problem.inputs[1], dot, target)
+        return cpu_costs.ranked(self.contraction(problem, dot), dot, target, self.row_length(problem), widens)
 
     def cpu_cycles(self, problem: Problem, target: CpuTarget) -> float:
         return self.cpu_tiles(problem, target)[0][0]
 
     def cost(self, problem: Problem, target: Target) -> float:
         if isinstance(target, CpuTarget):
-            return cpu_costs.with_cold_weights(self.cpu_cycles(problem, target), problem.inputs[1].nbytes)
+            return cpu_costs.with_cold_weights(self.cpu_cycles(problem, target), problem.inputs[1].nbytes, target)
         return gpu_tiles.cycles(contraction_of(problem), target) if target.local_memory else self.gpu_rank
 
     def default_config(self, problem: Problem, target: Target) -> GemmTile:
@@ -116,9 +129,10 @@ class _SingleGemm(Algorithm):
         return gpu_tiles.cycles(packed, target, dot) + copying < gpu_tiles.cycles(contraction_of(problem), target)
 
     def search_space(self, problem: Problem, target: Target) -> Iterable[GemmTile]:
-        if isinstance(target, CpuTarget):
-            return cpu_costs.with_other_blocks([tile for _, tile in self.cpu_tiles(problem, target)])
         dots = k_packing.legal_dots(problem, target)
+        if isinstance(target, CpuTarget):
+            rankings = ([tile for _, tile in self.cpu_tiles(problem, target, dot)] for dot in dots)
+            return interleaved(map(cpu_costs.with_other_blocks, rankings))
         return interleaved(gpu_tiles.candidates(self.contraction(problem, dot), dot, target) for dot in dots)
 
     def check_config(self, problem: Problem, config: GemmTile, target: Target) -> Declined | None:
@@ -148,8 +162,11 @@ class _SingleGemm(Algorithm):
         return gpu_tiles.needs_zero_row(tile, problem.op, gemm, isinstance(self, Indirect))
 
     def plan(self, plan: Plan, config: GemmTile) -> None:
+        if isinstance(config, CpuTile) and (dense := config.source_for(plan.problem.inputs[0])) != plan.inputs[0].info:
+            copy = plan.add(packing.copy_source, {"source": plan.inputs[0]}, dense, problem=Problem(None, (), dense))
+            plan.replace_source(copy)
         problem, dot, weights = plan.problem, config.dot, {"weights": plan.inputs[1]}
-        gemm = contraction_of(k_packing.k_packed(problem, dot))
+        gemm, contraction = contraction_of(k_packing.k_packed(problem, dot)), self.contraction(problem, dot)
         packed = TensorInfo(packing.panels_shape(gemm, config.panel, config.k_step), problem.inputs[1].value_type)
         if dot.is_packed:
             packed = replace(k_packing.weight_element(problem, dot), shape=(*packed.shape, dot.pack))
@@ -163,11 +180,14 @@ class _SingleGemm(Algorithm):
             zeros = replace(self._source_element(problem, dot), shape=(gemm.k * dot.pack,))
             operands["zero_row"] = plan.add(packing.zero_row, {}, zeros, problem=Problem(None, (), zeros))
         if k_packing.zero_point(problem, dot):
-            sums = TensorInfo((gemm.groups, packed.shape[1] * config.panel), "int32")
+            skips_padding = isinstance(config, CpuTile) and sweeps_rows(contraction, "zero_row" in operands)
+            sums = TensorInfo(
+                (gemm.groups * (gemm.taps if skips_padding else 1), packed.shape[1] * config.panel), "int32"
+            )
             reduced = packing.with_source_zero_point(problem)
             operands["compensation"] = plan.add(packing.zero_point_compensation, weights, sums, dot, reduced)
         assert problem.op
-        is_im2col = isinstance(self.contraction(problem, dot), Im2colConvolution)
+        is_im2col = isinstance(contraction, Im2colConvolution)
         emitter, label = gemm_after_im2col if is_im2col else implicit_gemm, f"{problem.op.name}_{self.method}"
         plan.finish(emitter, operands, config, contraction_of(problem).flops, label)
 
@@ -186,9 +206,8 @@ class Direct(_SingleGemm):
             return len(span_runs(width, m0)) <= 4  # each kind of border is a copy of the code
         return True
 
-    def cpu_tiles(self, problem: Problem, target: CpuTarget) -> list[tuple[float, CpuTile]]:
-        dot, row_length = k_packing.legal_dots(problem, target)[0], problem.output.shape[2]
-        return cpu_costs.ranked(self.contraction(problem, dot), dot, target, row_length if _has_window(problem) else 0)
+    def row_length(self, problem: Problem) -> Size:
+        return problem.output.shape[2] if _has_window(problem) else 0
 
     def cpu_cycles(self, problem: Problem, target: CpuTarget) -> float:
         """Of a symbolic width, the first and the last span of each row read a padded copy, and take longer."""
