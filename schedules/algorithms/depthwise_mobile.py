@@ -66,7 +66,8 @@ class MobileDepthwise(Algorithm):
         # A wide kernel's row of weights, and the totals of a long half sum, leave fewer registers for the span.
         n0 = min(_vector_widths(problem, dot)[0], halves.LANES if height * width <= halves.LONGEST_SUM else VECTOR)
         pixels, vectors = typical(problem.output.shape[2]), typical(problem.output.size) // n0
-        spans = (4, 5, 3) if width <= 5 and vectors >= 4 * tiles.FEWEST_THREADS else (2,)
+        longest = 2 if width > 5 or vectors < 4 * tiles.FEWEST_THREADS else 5 if width <= 3 else 4
+        spans = range(longest, max(longest - 3, 1), -1)
         m0 = min(spans, key=lambda m0: round_up(pixels, m0) + ceil_div(pixels, m0))  # each span loads the weights
         tile = SpanTile(min(m0, pixels), n0, dot)
         with_image = replace(tile, image=tiles.prefers_image(target, is_integer(problem)) and height * width > 1)

@@ -16,7 +16,7 @@ from tvm_acl_fusion.schedules.gpu.opencl import C_TYPES, VECTOR_TYPES, lane, pac
 _EXTENSIONS = ("cl_khr_fp16", "cl_arm_integer_dot_product_int8", "cl_arm_integer_dot_product_accumulate_int8")
 _KHRONOS_DOT = "defined(cl_khr_integer_dot_product) && defined(__opencl_c_integer_dot_product_input_4x8bit_packed)"
 # Elsewhere halves pass through private memory, which Adreno's compiler does not keep in registers.
-_CONVERTS_HALVES = "#if defined(cl_khr_fp16) && !NVIDIA_SM"
+_CONVERTS_HALVES = f"#if {mobile.HAS_HALVES} && !NVIDIA_SM"
 
 _DEFINITIONS = mobile.DEFINITIONS | {
     "round_to_half": """

@@ -2,12 +2,14 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
 enum { AXIS_LIMIT = 16, MAX_WORK_ITEM_SIZES = 0x1005, AVAILABLE = 0x1027, COMPILER_AVAILABLE = 0x1028 };
 enum { TYPE = 0x1000, LOCAL_MEM_SIZE = 0x1023, VENDOR = 0x102C, EXTENSIONS = 0x1030 };
+enum { IMAGE_MAX_HEIGHT = 0x1012, IMAGE_SUPPORT = 0x1016, HOST_UNIFIED_MEMORY = 0x1035 };
 enum { TYPE_GPU = 4, QUEUE_PROFILING = 2 };
 
 static int has(const char* quirk) { return strcmp(getenv("QUIRK"), quirk) == 0; }
@@ -27,6 +29,10 @@ int clGetDeviceInfo(void* device, uint32_t what, size_t size, void* value, size_
   if (what == LOCAL_MEM_SIZE && has("32 KiB")) *(uint64_t*)value = 32 << 10;
   if (what == LOCAL_MEM_SIZE && has("48 KiB")) *(uint64_t*)value = 48 << 10;
   if (what == MAX_WORK_ITEM_SIZES && has("short axis")) *(size_t*)value = AXIS_LIMIT;
+  if (what == IMAGE_MAX_HEIGHT && has("small images")) *(size_t*)value = 4;
+  if ((what == IMAGE_SUPPORT && has("no images")) || (what == HOST_UNIFIED_MEMORY && has("own memory"))) {
+    *(uint32_t*)value = 0;
+  }
   if ((what == AVAILABLE && has("unavailable")) || (what == COMPILER_AVAILABLE && has("no compiler"))) {
     *(uint32_t*)value = 0;
   }
@@ -37,6 +43,41 @@ int clEnqueueNDRangeKernel(void* queue, void* kernel, uint32_t axes, size_t* off
                            uint32_t count, void* wait_for, void* event) {
   if (has("short axis") && local && local[0] > AXIS_LIMIT) return -55;
   return REAL(clEnqueueNDRangeKernel)(queue, kernel, axes, offset, global, local, count, wait_for, event);
+}
+
+// These three say what the runtime asks for, if the variable TELL is set.
+static void tell(const char* word) {
+  if (getenv("TELL")) puts(word), fflush(stdout);
+}
+
+void* clCreateImage(void* context, uint64_t flags, void* format, size_t* description, void* host, int* status) {
+  tell("image");
+  if (has("no images") || (has("small images") && description[2] > 4)) return *status = -40, NULL;
+  return REAL(clCreateImage)(context, flags, format, description, host, status);
+}
+
+int clEnqueueWriteBuffer(void* queue, void* buffer, uint32_t blocks, size_t offset, size_t size, void* host,
+                         uint32_t count, void* wait_for, void* event) {
+  tell("write");
+  return REAL(clEnqueueWriteBuffer)(queue, buffer, blocks, offset, size, host, count, wait_for, event);
+}
+
+int clEnqueueReadBuffer(void* queue, void* buffer, uint32_t blocks, size_t offset, size_t size, void* host,
+                        uint32_t count, void* wait_for, void* event) {
+  tell("read");
+  return REAL(clEnqueueReadBuffer)(queue, buffer, blocks, offset, size, host, count, wait_for, event);
+}
+
+// Only Arm's driver has these extensions. Here their functions add one, so that a test sees each call.
+void* clCreateProgramWithSource(void* context, uint32_t count, const char** texts, size_t* sizes, int* status) {
+  const char* parts[] = {
+      has("arm_dot") ? "#define cl_arm_integer_dot_product_int8\n"
+                     : "#define cl_arm_integer_dot_product_accumulate_int8\n",
+      "int arm_dot(char4 a, char4 b) { return 1 + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }\n"
+      "int arm_dot_acc(char4 a, char4 b, int sum) { return sum + arm_dot(a, b); }\n",
+      texts[0]};
+  if (has("arm_dot") || has("arm_dot_acc")) return REAL(clCreateProgramWithSource)(context, 3, parts, NULL, status);
+  return REAL(clCreateProgramWithSource)(context, count, texts, sizes, status);
 }
 
 void* clCreateCommandQueue(void* context, void* device, uint64_t properties, int* status) {

@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 import textwrap
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +81,46 @@ def test_the_vendor_chooses_the_target_of_a_gpu(strict_driver, quirk, target):
         print(resolve("opencl").name)
     """
     assert run_python(code, LD_PRELOAD=strict_driver, QUIRK=quirk) == f"{target}\n"
+
+
+@pytest.mark.parametrize(
+    ("quirk", "calls"),
+    [("own memory", {"image": 2, "read": 1, "write": 3}), ("small images", {"image": 1}), ("no images", {})],
+)
+def test_images_and_mapping_follow_the_device(strict_driver, quirk, calls):
+    """The first conv's image has nine rows, and the second's has one. The output is large enough to stay mapped."""
+    code = """
+        from oracle import Net
+        net = Net()
+        x = net.conv(net.input(1, 3, 40, 40), 3, 8, bias=False)
+        net.check(net.conv(x, 8, 8, kernel=1, bias=False), target="mali-g610")
+    """
+    assert Counter(run_python(code, LD_PRELOAD=strict_driver, QUIRK=quirk, TELL="1").split()) == calls
+
+
+def test_a_mapped_output_is_the_callers_own():
+    net = Net()
+    session = acl.InferenceSession(net.model(net.Neg(net.input(100, 100))), "opencl")
+    x = net.feeds["x"]
+    first, second = (session.run(None, {"x": value})[0] for value in (x, x.T))
+    assert find_device().shares_host_memory and not first.flags.owndata
+    del session
+    second += 1
+    np.testing.assert_array_equal(first, -x)
+    np.testing.assert_array_equal(second, 1 - x.T)
+
+
+@pytest.mark.parametrize("function", ["arm_dot", "arm_dot_acc"])
+def test_arms_dot_product_is_used_where_the_driver_has_it(strict_driver, function, tmp_path):
+    code = """
+        from kernels import Bench
+        bench = Bench()
+        (a, x), (b, y) = bench.integers((3, 16), "int8", 0), bench.integers((16, 4), "int8", 0, constant=True)
+        bench.graph.add_op_matmul(a, b)
+        bench.check("mali-g52", x @ y + 4 * (3 / 256) ** 2, tolerance=1e-7)
+        print("right")
+    """
+    assert run_python(code, LD_PRELOAD=strict_driver, QUIRK=function, TVM_ACL_FUSION_CACHE=str(tmp_path)) == "right\n"
 
 
 def test_a_file_for_nvidia_is_refused_where_local_memory_is_too_small(strict_driver, tmp_path):

@@ -1,5 +1,8 @@
 """The OpenCL C that these kernels call. The preprocessor picks what the device has, so any device runs any kernel."""
 
+# A compiler may define the macro of an extension that its device lacks, so the runtime says so too.
+HAS_HALVES = "defined(cl_khr_fp16) && !defined(LACKS_FP16)"
+
 # TVM cannot declare a pointer that changes, so these macros number theirs.
 _POINTERS = {
     "new_pointer": "#define new_pointer(i, p) __global const char* pointer##i = (__global const char*)(p)",
@@ -33,7 +36,7 @@ def _half_arithmetic(lanes: int) -> dict[str, str]:
     return {
         f"mad_half{lanes}": f"""
 {words} mad_half{lanes}({words} a, {words} b, {words} sums) {{
-#ifdef cl_khr_fp16
+#if {HAS_HALVES}
   return as_{words}(as_half{lanes}(a) * as_half{lanes}(b) + as_half{lanes}(sums));
 #else
   float{lanes} products = vload_half{lanes}(0, (const half*)&a) * vload_half{lanes}(0, (const half*)&b);
@@ -48,13 +51,13 @@ def _half_arithmetic(lanes: int) -> dict[str, str]:
     }
 
 
-_WIDEN = """
-float4 widen_half4(int2 bits) {
-#ifdef cl_khr_fp16
+_WIDEN = f"""
+float4 widen_half4(int2 bits) {{
+#if {HAS_HALVES}
   return convert_float4(as_half4(bits));
 #else
   return vload_half4(0, (const half*)&bits);
 #endif
-}"""
+}}"""
 
 DEFINITIONS = _POINTERS | _IMAGES | _half_arithmetic(4) | _half_arithmetic(8) | {"widen_half4": _WIDEN}

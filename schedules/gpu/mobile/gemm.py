@@ -160,7 +160,7 @@ class _ThreadLoopNest:
         # A tap of one step is too short to find its rows anew, so the windows' corners stay in registers.
         corners = [[*map(_kept, conv.pixel(m, 0)[0])] for m in rows]
         starts = [_kept(pixel_offset(conv.source, *corner) + conv.group_offset(self.group)) for corner in corners]
-        with loop(conv.height.kernel, "r") as r:
+        with loop(_hidden(conv.height.kernel), "r") as r:
             down = r * conv.height.dilation
             has_row = [_kept(conv.height.contains(y + down)) for _, y, _ in corners]
             with loop(conv.width.kernel, "s") as s:
@@ -182,8 +182,8 @@ class _ThreadLoopNest:
             address = either(exists, address, zeros.address(0)) if zeros else address
             pointers.append(pointer := Pointer(self.numbers, address, source.info.dtype))
             rows.append(_masked(pointer.load, exists, self._padding()) if is_masked else pointer.load)
-        if self.shares_a_pointer:
-            rows = [_shifted(rows[0], i * self.contraction.row_stride) for i in range(self.config.m0)]
+        if self.shares_a_pointer and (stride := self.contraction.row_stride) is not None:
+            rows = [_shifted(rows[0], i * stride) for i in range(self.config.m0)]
         return pointers, rows
 
     def _padding(self) -> Expr:

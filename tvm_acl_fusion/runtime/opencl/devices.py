@@ -36,7 +36,8 @@ def list_devices() -> list[Device]:
     for index, (platform, kind, capability, vendor, *abilities) in enumerate(rows):
         device = tvm.opencl(index)
         limits = device.multi_processor_count, device.max_threads_per_block, device.max_shared_memory_per_block
-        details = int(capability), str(vendor), *(x == "1" for x in abilities)
+        has_float64, has_halves, has_images, shares_memory = (x == "1" for x in abilities)
+        details = int(capability), str(vendor), has_float64, has_halves, has_images, shares_memory
         devices.append(Device(index, str(device.device_name), str(platform), str(kind), *limits, *details))
     return devices
 

@@ -44,7 +44,9 @@ void WriteCache(const std::string& path, const std::string& key, const std::stri
   if (!written || error) std::filesystem::remove(temporary, error);
 }
 
-std::string Options(const Device& device) { return "-w -D NVIDIA_SM=" + std::to_string(device.Capability()); }
+std::string Options(const Device& device) {
+  return "-w -D NVIDIA_SM=" + std::to_string(device.Capability()) + (device.HasFloat16() ? "" : " -D LACKS_FP16");
+}
 
 }  // namespace
 
