@@ -125,7 +125,8 @@ def _cpu_dots(problem: Problem, target: CpuTarget) -> list[Dot]:
 
 
 def _cpu_config(problem: Problem, target: CpuTarget) -> DepthwiseConfig:
-    longest, dot = max(1, min(14, target.registers - problem.inputs[1].shape[2] - 2)), _cpu_dots(problem, target)[0]
+    longest = max(1, min(10 if target.core.is_in_order else 14, target.registers - problem.inputs[1].shape[2] - 2))
+    dot = _cpu_dots(problem, target)[0]
     return cpu_config(problem, longest, target.lanes_for(dot), dot)
 
 

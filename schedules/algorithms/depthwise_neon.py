@@ -114,14 +114,15 @@ def pack_integer_depthwise_weights(kernel: Kernel, weights: Placeholder) -> Elem
 
 @te_kernel
 def depthwise_compensation(kernel: Kernel, weights: Placeholder) -> Element:
-    """For each channel, minus the source's zero point times the sum of the weights."""
+    """For each channel, minus the source's zero point times the sum of the weights, plus the float offset."""
     (channels, height, width, _), zero = weights.info.shape, k_packing.zero_point(kernel.problem, kernel.config)
     r, s = te.reduce_axis((0, height), "r"), te.reduce_axis((0, width), "s")
 
     def total(c: Expr) -> Expr:
         return te.sum(centred(weights.stored(tirx.min(c, channels - 1), r, s, 0), weights.info) * (0 - zero), [r, s])
 
-    return te.compute(kernel.epilogue.outputs[0].shape, total, "total")
+    totals = te.compute(kernel.epilogue.outputs[0].shape, total, "total")
+    return lambda c: totals(c) + neon.float_offset(height * width, kernel.config)
 
 
 @tir_kernel
@@ -177,12 +178,13 @@ def integer_depthwise(
                 tile[m, v] += row[0, v]
         return tile
 
-    rows = batch * height.outputs
+    rows, has_offset = batch * height.outputs, neon.float_offset(height.kernel * width.kernel, config.dot)
     for point, span in codegen.spans(rows, width, channels, config.m0, _CHANNELS, config.channel_splits):
         tile = compute(point, span)
         for m in range(span.length):
             with when(span.writes(m)):
                 sums = part_of(concatenated([tile[m, 0], tile[m, 1]]), 0, point.lanes)
+                sums = neon.offset_to_float(sums) if has_offset else sums
                 value = scaled(sums, k_packing.accumulator_scale(kernel.problem))
                 writer.write(point.row * width.outputs + span.start + m, point.column, value, point.lanes)
 
@@ -200,8 +202,10 @@ class NeonIntegerDepthwise(Algorithm):
 
     def default_config(self, problem: Problem, target: Target) -> DepthwiseConfig:
         dot, width = _dot(problem, target), window_axes(problem)[1]
-        weight_registers = _groups(width, dot)[0] * (2 if dot == S8S8 else 1)
-        longest = min(max((26 - weight_registers) // 2, 4), _LONGEST_SPAN)
+        # Beside the accumulators, registers hold a row of weights, and pixels or products.
+        assert isinstance(target, CpuTarget)
+        free = target.tile_registers - (2 * _groups(width, dot)[0] + 6 if dot == S8S8 else width.kernel + 13)
+        longest = min(max(free // 2, 4), _LONGEST_SPAN)
         return depthwise.cpu_config(problem, longest, _CHANNELS, dot, multiple=_shifts(width) if dot == S8S8 else 1)
 
     def search_space(self, problem: Problem, target: Target) -> Iterable[DepthwiseConfig]:

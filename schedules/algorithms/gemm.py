@@ -13,6 +13,7 @@ from tvm_acl_fusion.schedules.codegen.contraction import Contraction, Convolutio
 from tvm_acl_fusion.schedules.codegen.conversion import scaled
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div, lanes_of
 from tvm_acl_fusion.schedules.cpu import cost_model as cpu_costs
+from tvm_acl_fusion.schedules.cpu import neon
 from tvm_acl_fusion.schedules.cpu.gemm import CpuTile, sweeps_rows, widens_panels
 from tvm_acl_fusion.schedules.cpu.rows import span_runs
 from tvm_acl_fusion.schedules.gpu import tiles as gpu_tiles
@@ -22,6 +23,13 @@ from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
 from tvm_acl_fusion.schedules.ops.dots import DOTS, FLOAT32, TENSOR_CORE_DOTS, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, GpuTarget, Target
+
+
+def _float_offset(gemm: Contraction, tile: GemmTile) -> int:
+    """It pays where a short sum has a long epilogue, as in a pointwise conv."""
+    if not isinstance(tile, CpuTile) or not tile.by_lane or tile.dot.accumulator != "int32" or gemm.taps > 1:
+        return 0
+    return 0 if sweeps_rows(gemm, False) else neon.float_offset(gemm.k * tile.dot.pack, tile.dot)
 
 
 def _emit_gemm(kernel: Kernel, gemm: Contraction, writer: EpilogueWriter, operands: Mapping[str, Argument]) -> None:
@@ -42,6 +50,7 @@ def _emit_gemm(kernel: Kernel, gemm: Contraction, writer: EpilogueWriter, operan
     def dequantize(value: Expr, group: Expr, column: Expr) -> Expr:
         if compensation and not starts_compensated:
             value = value + codegen.fetch(compensation, group * compensation.info.shape[1] + column, lanes_of(value))
+        value = neon.offset_to_float(value) if _float_offset(gemm, kernel.config) else value
         return scaled(value, k_packing.accumulator_scale(problem)) if dot.accumulator == "int32" else value
 
     padding = k_packing.padding_word(problem, dot)
@@ -172,13 +181,13 @@ class _SingleGemm(Algorithm):
         if isinstance(config, CpuTile) and (isinstance(self, Indirect) or isinstance(problem.op, ConvTranspose2d)):
             zeros = replace(self._source_element(problem, dot), shape=(gemm.k * dot.pack,))
             operands["zero_row"] = plan.add(packing.zero_row, {}, zeros, problem=Problem(None, (), zeros))
-        if k_packing.zero_point(problem, dot):
+        if (offset := _float_offset(contraction, config)) or k_packing.zero_point(problem, dot):
             skips_padding = isinstance(config, CpuTile) and sweeps_rows(contraction, "zero_row" in operands)
             sums = TensorInfo(
                 (gemm.groups * (gemm.taps if skips_padding else 1), packed.shape[1] * config.panel), "int32"
             )
             reduced = packing.with_source_zero_point(problem)
-            operands["compensation"] = plan.add(packing.zero_point_compensation, weights, sums, dot, reduced)
+            operands["compensation"] = plan.add(packing.zero_point_compensation, weights, sums, (dot, offset), reduced)
         assert problem.op
         is_im2col = isinstance(contraction, Im2colConvolution)
         emitter, label = gemm_after_im2col if is_im2col else implicit_gemm, f"{problem.op.name}_{self.method}"

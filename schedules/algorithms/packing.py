@@ -65,9 +65,11 @@ def with_source_zero_point(problem: Problem) -> Problem:
 def zero_point_compensation(kernel: Kernel, weights: Placeholder) -> Element:
     """For each (group, column), minus the source's zero point times the sum of the weights.
 
-    With more rows than groups, the output has a sum for each tap of each group.
+    With more rows than groups, the output has a sum for each tap of each group. The config is the `Dot`, and an
+    offset to add.
     """
-    gemm, zero = contraction_of(kernel.problem), k_packing.zero_point(kernel.problem, kernel.config)
+    gemm, (dot, offset) = contraction_of(kernel.problem), kernel.config
+    zero = k_packing.zero_point(kernel.problem, dot)
     parts = 1 if kernel.epilogue.outputs[0].shape[0] == gemm.groups else gemm.taps
     tap, k = te.reduce_axis((0, gemm.taps // parts), "tap"), te.reduce_axis((0, gemm.k), "k")
 
@@ -75,7 +77,8 @@ def zero_point_compensation(kernel: Kernel, weights: Placeholder) -> Element:
         index, exists = gemm.weight(row // parts, row % parts + tap, k, tirx.min(n, gemm.n - 1))
         return te.sum(guarded(exists, centred(weights.stored(*index), weights.info)) * (0 - zero), [tap, k])
 
-    return te.compute(kernel.epilogue.outputs[0].shape, total, "total")
+    totals = te.compute(kernel.epilogue.outputs[0].shape, total, "total")
+    return (lambda *index: totals(*index) + offset) if offset else totals
 
 
 @te_kernel

@@ -11,7 +11,7 @@ from typing import Any
 from tvm_acl_fusion.schedules.algorithms import packing
 from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Operand, Plan, interleaved, tir_kernel
 from tvm_acl_fusion.schedules.algorithms.gemm import check_auxiliary_size, tiles_from
-from tvm_acl_fusion.schedules.algorithms.winograd_arithmetic import LONGEST_INTEGER_K, TILE_SIZES, dot_for
+from tvm_acl_fusion.schedules.algorithms.winograd_arithmetic import LONGEST_INTEGER_K, dot_for, tile_sizes
 from tvm_acl_fusion.schedules.algorithms.winograd_transforms import (
     batched_gemm,
     tile_grid,
@@ -121,7 +121,7 @@ class Winograd(Algorithm):
         ]
 
     def _ranked_on_cpu(self, problem: Problem, target: CpuTarget) -> list[tuple[float, Config]]:
-        configs = [pair for size in TILE_SIZES for pair in self.cpu_configs(problem, size, target)]
+        configs = [pair for size in tile_sizes(problem, target) for pair in self.cpu_configs(problem, size, target)]
         return sorted(configs, key=lambda pair: pair[0])
 
     def cost(self, problem: Problem, target: Target) -> float:
@@ -150,12 +150,12 @@ class Winograd(Algorithm):
                 tiles = gpu_tiles.candidates(MatrixProduct(batched_gemm(problem, size)), FLOAT32, target)
             return [WinogradConfig(size, tile) for tile in tiles]
 
-        return interleaved(map(configs, TILE_SIZES))
+        return interleaved(map(configs, tile_sizes(problem, target)))
 
     def check_config(self, problem: Problem, config: Config, target: Target) -> Declined | None:
         dot = dot_for(problem) if isinstance(target, CpuTarget) else FLOAT32
-        if config.tile_size not in TILE_SIZES or config.gemm.dot != dot:
-            return Declined(f"winograd's tile size is one of {TILE_SIZES}, and its dot here {dot.name!r}")
+        if config.tile_size not in (sizes := tile_sizes(problem, target)) or config.gemm.dot != dot:
+            return Declined(f"winograd's tile size is one of {sizes}, and its dot here {dot.name!r}")
         return config.gemm.check(MatrixProduct(batched_gemm(problem, config.tile_size)), target)
 
     def configs_from(self, fields: Mapping[str, Any], target: Target) -> Iterable[Config]:

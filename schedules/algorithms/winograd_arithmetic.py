@@ -19,6 +19,7 @@ from tvm_acl_fusion.schedules.cpu.dot_intrinsics import wrapping_sum
 from tvm_acl_fusion.schedules.ops import TensorInfo
 from tvm_acl_fusion.schedules.ops.dots import FLOAT16, FLOAT32, S16, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Problem
+from tvm_acl_fusion.schedules.ops.targets import CpuTarget, Target
 
 Matrix = Sequence[Sequence[float]]
 Combine = Callable[[Sequence[float], Sequence[Expr]], Expr]  # a linear combination of values
@@ -27,7 +28,11 @@ TILE_SIZES = (4, 3, 2)
 
 # By tile size, the interpolation points other than ∞.
 _POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2)}
-_FLOAT_POINTS = _POINTS | {4: (0, 0.75, -0.75, 1.5, -1.5)}  # a third of the error of the usual ±1 and ±2
+_FLOAT_POINTS = _POINTS | {
+    4: (0, 0.75, -0.75, 1.5, -1.5),  # a third of the error of the usual ±1 and ±2
+    5: (0.25, -0.25, 0.875, -0.875, 1.75, -1.75),  # twice the error of those
+}
+_HALF_POINTS = _FLOAT_POINTS | {3: (0.5, -0.5, 1.25, -1.25)}  # a third of the error, and coefficients that halves hold
 _INTEGER_POINTS = _POINTS | {4: (0, 1, -1, 2, -0.5)}  # the usual ones would cost six bits of each sum, and not two
 
 LONGEST_INTEGER_K = 2**31 // (4 * 9 * 255**2)  # input channels, so that four times any sum fits int32
@@ -40,10 +45,12 @@ def _matrices(points: Sequence[float]) -> tuple[Matrix, Matrix, Matrix]:
     For each point, Bᵀ has the polynomial that vanishes at all the others, G the filter's value over that
     polynomial's, and Aᵀ its powers.
     """
-    size = len(points) - 1
+    size, others = len(points) - 1, {p: [q for q in points if q != p] for p in points}
+    # So that the rows of p and −p differ only in the signs of their odd terms.
+    sign = {p: -1 if p < 0 and 0 not in points else 1 for p in points}
     return (
-        [*([*polyfromroots([q for q in points if q != p]), 0] for p in points), list(polyfromroots(points))],
-        [*([p**power / math.prod(p - q for q in points if q != p) for power in range(3)] for p in points), [0, 0, 1]],
+        [*([*(sign[p] * polyfromroots(others[p])), 0] for p in points), list(polyfromroots(points))],
+        [*([sign[p] * p**i / math.prod(p - q for q in others[p]) for i in range(3)] for p in points), [0, 0, 1]],
         [[*(p**power for p in points), power == size - 1] for power in range(size)],
     )
 
@@ -127,7 +134,7 @@ class Halves(Floats):
     has_outlier_test = False
 
     def __init__(self, size: int) -> None:
-        super().__init__(size)
+        self.inputs, self.weights, self.outputs = _matrices(_HALF_POINTS[size])
         # Small transformed weights would be subnormal. Powers of two keep the coefficients exact.
         scales = [2.0 ** -math.ceil(math.log2(max(map(abs, row)))) for row in self.weights]
         self.weights = [[x * scale for x in row] for row, scale in zip(self.weights, scales, strict=True)]
@@ -197,6 +204,12 @@ def dot_for(problem: Problem) -> Dot:
         return S16
     in_halves = problem.half_arithmetic and all(tensor.dtype == "float16" for tensor in problem.inputs)
     return FLOAT16 if in_halves else FLOAT32
+
+
+def tile_sizes(problem: Problem, target: Target) -> tuple[int, ...]:
+    """Only Neon's multiplications are slow enough to repay the larger transforms of F(5×5, 3×3)."""
+    has_five = isinstance(target, CpuTarget) and target.is_neon and dot_for(problem) == FLOAT32
+    return (*TILE_SIZES, 5) if has_five else TILE_SIZES
 
 
 def arithmetic_for(problem: Problem, size: int) -> Floats:

@@ -13,7 +13,7 @@ from tvm import tirx
 from tvm_acl_fusion.schedules.algorithms import winograd
 from tvm_acl_fusion.schedules.algorithms.base import Plan, tir_kernel
 from tvm_acl_fusion.schedules.algorithms.gemm import tiles_from
-from tvm_acl_fusion.schedules.algorithms.winograd_arithmetic import TILE_SIZES
+from tvm_acl_fusion.schedules.algorithms.winograd_arithmetic import tile_sizes
 from tvm_acl_fusion.schedules.algorithms.winograd_transforms import (
     batched_gemm,
     emit_input_transform,
@@ -89,7 +89,7 @@ class BandedWinograd(winograd.Winograd):
 
     def search_space(self, problem: Problem, target: Target) -> Iterable[Config]:
         assert isinstance(target, CpuTarget)
-        for size in TILE_SIZES:
+        for size in tile_sizes(problem, target):
             for _, default in self.cpu_configs(problem, size, target):
                 tiles = [
                     replace(x, block=ceil_div(default.band, x.m0))

@@ -102,7 +102,7 @@ class OnTheFlyWinograd(winograd.Winograd):
 
     def cpu_configs(self, problem: Problem, size: int, target: CpuTarget) -> list[tuple[float, Config]]:
         conv, count, side = Convolution(problem), typical(math.prod(tile_grid(problem, size))), size + 2
-        if (m0 := min((target.registers - 8) // side, count)) <= 1:
+        if (m0 := min((target.registers - 8) // side, count)) <= 1 or size not in TILE_SIZES:
             return []
         groups = ceil_div(count, m0)
         operations = side * side * count + 2 * groups * side * (side + 1)

@@ -10,7 +10,7 @@ from tvm import tirx
 from tvm_acl_fusion.schedules.codegen.builder import Argument, MultiplyAdd
 from tvm_acl_fusion.schedules.codegen.contraction import Axis, Contraction, broadcast_strides
 from tvm_acl_fusion.schedules.codegen.conversion import widen
-from tvm_acl_fusion.schedules.codegen.epilogue import suits_halves, without_bias
+from tvm_acl_fusion.schedules.codegen.epilogue import is_addend, suits_halves, without_bias
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, offset_of
 from tvm_acl_fusion.schedules.codegen.math import Math, convert
 from tvm_acl_fusion.schedules.ops import Declined, Epilogue
@@ -63,6 +63,10 @@ class Codegen(ABC):
     def load(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
         """Loads values as `fetch` does, and widens them to the compute type."""
         return widen(self.fetch(tensor, offset, lanes, stride), tensor.info, self.math)
+
+    def load_addend(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
+        """As `load`, for values that an FMA overwrites."""
+        return self.load(tensor, offset, lanes, stride)
 
     @abstractmethod
     def store(self, tensor: Argument, offset: Expr, value: Expr) -> None:
@@ -140,11 +144,13 @@ class EpilogueWriter:
         if in_halves and not (self.codegen.math.takes_halves and suits_halves(self.epilogue)):
             value, in_halves = convert(value, "float32"), False
         operands = []
-        for tensor in self.inputs:
+        for index, tensor in enumerate(self.inputs):
             offset, stride = self._offset_and_stride(tensor, row, column)
-            load = self.codegen.fetch if in_halves else self.codegen.load
-            operand = load(tensor, offset, lanes, stride)
-            operands.append(convert(operand, "float16") if in_halves else operand)
+            if in_halves:
+                operands.append(convert(self.codegen.fetch(tensor, offset, lanes, stride), "float16"))
+            else:
+                load = self.codegen.load_addend if is_addend(self.epilogue, index) else self.codegen.load
+                operands.append(load(tensor, offset, lanes, stride))
         for tensor, result in zip(self.outputs, self.codegen.evaluate(self.epilogue, value, operands), strict=True):
             self.codegen.store(tensor, self._offset_and_stride(tensor, row, column)[0], result)
 

@@ -41,6 +41,13 @@ def suits_halves(epilogue: Epilogue) -> bool:
     )
 
 
+def is_addend(epilogue: Epilogue, index: int) -> bool:
+    """Whether this input is added to a product."""
+    products = {nth for nth, x in enumerate(epilogue.steps, len(epilogue.inputs) + 1) if x.op.name == "mul"}
+    sums = (step.operands for step in epilogue.steps if step.op.name == "add")
+    return any(index + 1 in operands and products.intersection(operands) for operands in sums)
+
+
 def without_bias(epilogue: Epilogue) -> tuple[int, Epilogue] | None:
     """If it starts by adding a float for each column: the index of that input, and the epilogue from then on."""
     if not epilogue.steps or epilogue.steps[0].op.name != "add":

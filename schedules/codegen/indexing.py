@@ -23,6 +23,12 @@ def divisors(n: int, limit: int) -> list[int]:
     return [d for d in range(1, min(n, limit) + 1) if n % d == 0]
 
 
+def powers_of_two(total: int) -> list[tuple[int, int]]:
+    """Cuts `total` into (offset, size) pieces, the largest first."""
+    sizes = [1 << bit for bit in reversed(range(total.bit_length())) if total >> bit & 1]
+    return [(sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+
+
 def as_size(variable: tirx.Var, typical: int) -> Size:
     """A count that a kernel has computed, for code that takes sizes."""
     return of_symbol(Symbol(variable.name, 0, typical, variable))

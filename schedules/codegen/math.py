@@ -148,7 +148,7 @@ class Math:
         return convert(x, target)
 
 
-_ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves the nearest integer in the low bits
+ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves the nearest integer in the low bits
 _LOG2_E = 1 / math.log(2)
 _EXP2 = [float(c) for c in Chebyshev.interpolate(np.exp2, 5, (-0.5, 0.5)).convert(kind=Polynomial).coef.real]
 _LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
@@ -181,16 +181,16 @@ class PolynomialMath(Math):
 
     def nearest_integer(self, x: Expr, low: Expr, high: Expr) -> Expr:
         """The sum's bits are in order even far from the bounds, and integers can be compared on more ports."""
-        origin, bits = Literal.of(_ROUNDER).bits, self.to_bits(x + _ROUNDER)
+        origin, bits = Literal.of(ROUNDER).bits, self.to_bits(x + ROUNDER)
         return tirx.min(tirx.max(bits, origin + low), origin + high) - origin
 
     def _split_exp(self, x: Expr, low: float, high: float) -> tuple[Expr, Expr]:
         """n and q such that exp(x) = 2ⁿ (1 + q), for x clamped to the bounds."""
         x = self.let(self.clamp(x, low, high))
-        shifted = self.let(x * _LOG2_E + _ROUNDER)
-        whole = self.let(shifted - _ROUNDER)
+        shifted = self.let(x * _LOG2_E + ROUNDER)
+        whole = self.let(shifted - ROUNDER)
         rest = self.let(whole * -_LN2_LOW + (whole * -_LN2_HIGH + x))
-        n = self.let(self.to_bits(shifted) - Literal.of(_ROUNDER).bits)
+        n = self.let(self.to_bits(shifted) - Literal.of(ROUNDER).bits)
         return n, self.let(rest * _polynomial(rest, [1 / math.factorial(k) for k in range(1, 7)]))
 
     def _power_of_two(self, n: Expr) -> Expr:
@@ -204,8 +204,8 @@ class PolynomialMath(Math):
     def sigmoid(self, x: Expr) -> Expr:
         """By far the most common, so it takes a shorter way: 1 / (1 + 2ⁿ 2ʳ), in 13 operations."""
         x = self.let(self.clamp(x, -89.0, 20.0))
-        shifted = self.let(x * -_LOG2_E + (_ROUNDER + 127))  # its low bits are the exponent field of 2ⁿ
-        rest = self.let(x * -_LOG2_E + self.let((_ROUNDER + 127) - shifted))
+        shifted = self.let(x * -_LOG2_E + (ROUNDER + 127))  # its low bits are the exponent field of 2ⁿ
+        rest = self.let(x * -_LOG2_E + self.let((ROUNDER + 127) - shifted))
         scale = self.from_bits(self.to_bits(shifted) << 23)
         return 1.0 / (_polynomial(rest, _EXP2) * scale + 1.0)
 

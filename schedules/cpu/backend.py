@@ -13,7 +13,7 @@ from tvm_acl_fusion.schedules.codegen.builder import Argument, MultiplyAdd, let,
 from tvm_acl_fusion.schedules.codegen.contraction import Axis
 from tvm_acl_fusion.schedules.codegen.conversion import narrow
 from tvm_acl_fusion.schedules.codegen.epilogue import evaluate
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, adjacent, filled, lanes_of, unravel
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, adjacent, concatenated, filled, lanes_of, unravel
 from tvm_acl_fusion.schedules.codegen.math import PolynomialMath
 from tvm_acl_fusion.schedules.cpu import dot_intrinsics, fallback, neon
 from tvm_acl_fusion.schedules.cpu.rows import row_spans, vectors, window_rows
@@ -55,6 +55,11 @@ class CpuCodegen(Codegen):
         if lanes == 1 or stride == 0:
             return filled(tensor[offset], lanes)
         return tensor[tirx.Ramp(tirx.convert(offset), to_tir(stride), lanes)]
+
+    def load_addend(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
+        if self.target.is_neon and (tensor.info.dtype, stride, lanes % 4) == ("float32", 1, 0):
+            return concatenated([neon.reload(tensor, offset + i, "float32") for i in range(0, lanes, 4)])
+        return super().load_addend(tensor, offset, lanes, stride)
 
     def store(self, tensor: Argument, offset: Expr, value: Expr) -> None:
         lanes = lanes_of(value)

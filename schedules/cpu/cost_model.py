@@ -24,7 +24,7 @@ _EMULATED_DOT_COST = 3  # instructions for a dot product that the CPU lacks
 def _step_cycles(kernel: MicroKernel, rows: int, vectors: int, is_blocked: bool) -> float:
     """One step of the micro-kernel is bound by its FMAs, by its loads or by latency, and a little by all."""
     core, loads, arithmetic = kernel.target.core, kernel.loads(rows, vectors), kernel.arithmetic(rows, vectors)
-    if is_blocked and kernel.registers(rows, vectors) + rows * vectors > kernel.target.registers:
+    if is_blocked and kernel.registers(rows, vectors) + rows * vectors > kernel.target.tile_registers:
         arithmetic *= _SPILLED_TOTALS
     return max(arithmetic / core.fma_pipes, loads / core.load_pipes, _FMA_LATENCY) + loads / 16
 
@@ -48,10 +48,10 @@ def _register_tiles(m: Size, gemm: Contraction, largest_m0: int, kernel: MicroKe
     is_blocked = dot == FLOAT16 and bool(summation_block(gemm.taps * gemm.k, dot.accumulator))
     # Neon narrows two vectors of integers at a time.
     multiple = 2 if target.is_neon and dot.accumulator == "int32" else 1
-    widest = min(round_up(typical(n_vectors), multiple), 8 if target.is_neon else 4)
+    widest = min(round_up(typical(n_vectors), multiple), 8 if target.is_neon and not target.core.is_in_order else 4)
     for vectors in range(multiple, widest + 1, multiple):
         for m0 in range(1, min(_planned(m), largest_m0) + 1):
-            if kernel.registers(m0, vectors) <= target.registers:
+            if kernel.registers(m0, vectors) <= target.tile_registers:
                 cycles = sum(
                     down * across * _step_cycles(kernel, rows, width, is_blocked)
                     for down, rows in _tile_counts(m, m0)

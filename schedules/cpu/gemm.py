@@ -46,8 +46,10 @@ from tvm_acl_fusion.schedules.codegen.indexing import (
     divisors,
     filled,
     part_of,
+    powers_of_two,
     unravel,
 )
+from tvm_acl_fusion.schedules.cpu import neon
 from tvm_acl_fusion.schedules.cpu.backend import CpuCodegen
 from tvm_acl_fusion.schedules.cpu.micro_kernels import Initial, micro_kernel
 from tvm_acl_fusion.schedules.cpu.rows import row_spans, symbolic_spans, vectors, window_rows
@@ -78,17 +80,6 @@ _RowReader = Callable[[Expr], _Reader]  # for the pixel at this distance from a 
 def prefetch(array: Array, index: Expr) -> None:
     """Prefetches into L2. An index past the end does no harm."""
     run(tirx.call_llvm_intrin("void", "llvm.prefetch", array.address(index), 0, 2, 1))
-
-
-def _opaque(count: Size) -> Expr:
-    """A trip count that keeps LLVM from unrolling its loop."""
-    return count if is_symbolic(count) or count == 1 else tirx.call_pure_extern("int32", "opaque", count)
-
-
-def _powers_of_two(total: int) -> list[tuple[int, int]]:
-    """Cuts `total` into (offset, size) pieces, the largest first."""
-    sizes = [1 << bit for bit in reversed(range(total.bit_length())) if total >> bit & 1]
-    return [(sum(sizes[:i]), size) for i, size in enumerate(sizes)]
 
 
 def sweeps_rows(contraction: Contraction, has_zero_row: bool) -> TypeGuard[Convolution]:
@@ -200,7 +191,7 @@ class _LoopNest:
                         taps = len(list(run_of_taps))
                         count, length = (1, taps * conv.k) if merges_taps else (taps, conv.k)
                         # Unrolled, short taps would share their pixels, for which there are no registers.
-                        count = _opaque(count) if conv.k < 3 else count
+                        count = tirx.call_pure_extern("int32", "opaque", count) if count > 1 and conv.k < 3 else count
                         with loop(count, "s") as nth:
                             s = first_tap + nth
                             readers = {m: reader(s * width.dilation + m * width.stride) for m in pixels}
@@ -375,11 +366,8 @@ class _LoopNest:
         lanes = math.gcd(known_divisor(length), self.lanes)
         is_half = self.operands.source.info.dtype == "float16" and self.config.dot == FLOAT32
         if not is_half or widest > 1 or self.contraction.k_stride != 1 or lanes < 4:
-            # Unrolled, a short loop's weights would be hoisted out of the loop over tiles, and spilled.
-            for start, count in vectors(length, widest, _opaque if self.codegen.target.is_neon else lambda x: x):
-                for offset, words in _powers_of_two(count):
-                    k = start + offset
-                    yield k, words, lambda m, k=k, words=words: readers[m](k, words)  # type: ignore[misc]
+            for k, words in neon.steps(length, widest) if self.config.by_lane else vectors(length, 1):
+                yield k, words, lambda m, k=k, words=words: readers[m](k, words)  # type: ignore[misc]
             return
         chunk = lanes * divisors(known_divisor(length // lanes), _WIDENED // lanes)[-1]
         widened = Array.allocate("widened", (max(readers) + 1) * chunk)
@@ -417,7 +405,7 @@ class _LoopNest:
         narrowest = min(np.dtype(tensor.info.buffer_dtype).itemsize for tensor in self.writer.outputs)
         together = max(16 // narrowest // self.lanes, 1) if self.codegen.target.is_neon else 1
         for first in range(0, len(sums), together):
-            for offset, count in _powers_of_two(min(together, len(sums) - first)):
+            for offset, count in powers_of_two(min(together, len(sums) - first)):
                 v = first + offset
                 lanes = min(count * self.lanes, work.width - v * self.lanes)
                 yield v * self.lanes, lanes, part_of(concatenated(sums[v : v + count]), 0, lanes)

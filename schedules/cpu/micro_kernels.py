@@ -86,7 +86,7 @@ class WideningBytes(ByLane):
     """Without `sdot`: `smull` and `smlal` add two products in 16 bits, and `sadalp` adds two such sums in 32."""
 
     def registers(self, rows: int, vectors: int) -> int:
-        return rows * vectors + 3 * rows + 5
+        return rows * vectors + 3 * rows + 8
 
     def arithmetic(self, rows: int, vectors: int) -> float:
         """The multiplications bound it, unless the broadcasts do."""

@@ -2,24 +2,50 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from tvm import tirx
 
-from tvm_acl_fusion.schedules.codegen.builder import Array, pragma, vector_type
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div, concatenated, filled, lanes_of, part_of, round_up
-from tvm_acl_fusion.schedules.codegen.intrinsics import call, define, llvm_intrinsic
-from tvm_acl_fusion.schedules.codegen.math import Let, PolynomialMath, convert
+from tvm_acl_fusion.schedules.codegen.builder import Array, loop, pragma, run, vector_type
+from tvm_acl_fusion.schedules.codegen.indexing import (
+    Expr,
+    ceil_div,
+    concatenated,
+    filled,
+    lanes_of,
+    part_of,
+    powers_of_two,
+    round_up,
+)
+from tvm_acl_fusion.schedules.codegen.intrinsics import call, define, llvm_intrinsic, opaque
+from tvm_acl_fusion.schedules.codegen.math import ROUNDER, Let, PolynomialMath, convert
+from tvm_acl_fusion.schedules.ops import Literal
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, to_tir
+from tvm_acl_fusion.schedules.ops.dots import S16, Dot
 
 _LLVM_TYPES = {"float32": ("float", 4), "float16": ("half", 8), "int32": ("i32", 4)}  # with the lanes of a vector
 
 
+# LLVM does not unroll a loop with a convergent call, unless it knows the trip count.
+_LOOP_HELPERS = """
+define i32 @unknown_trip_count(i32 %count) {
+  %same = call i32 asm "", "=r,0"(i32 %count)
+  ret i32 %same
+}
+define void @keep_rolled() convergent {
+  call void asm sideeffect "", ""() convergent nounwind willreturn memory(inaccessiblemem: readwrite)
+  ret void
+}
+"""
+
+
 def definitions() -> AbstractContextManager[None]:
-    """Defines the functions that `reload` and `scalar_register` call."""
+    """Defines the functions that this module calls."""
     return pragma(
         "import_llvm",
-        "".join(
+        _LOOP_HELPERS
+        + "".join(
             f"""
 define <{lanes} x {element}> @reload_{dtype}(ptr %address) {{
   %vector = load volatile <{lanes} x {element}>, ptr %address, align 1
@@ -36,6 +62,21 @@ define <{lanes} x {element}> @scalar_register_{dtype}({element} %scalar) {{
     )
 
 
+def steps(length: Size, widest: int) -> Iterator[tuple[Expr, int]]:
+    """Covers K with steps of `widest` words, and then shorter ones. Yields each (k, words).
+
+    Each step is the body of a loop that LLVM cannot unroll. It would otherwise interleave the steps with each other
+    and with the epilogue, and spill.
+    """
+    whole, rest = length // widest, length % widest
+    tail = [(0, 1, rest)] if is_symbolic(rest) else [(offset, words, 1) for offset, words in powers_of_two(rest)]
+    for first, words, count in [(0, widest, whole), *((whole * widest + x[0], *x[1:]) for x in tail)]:
+        if count:
+            with loop(tirx.call_pure_extern("int32", "unknown_trip_count", to_tir(count)), "k") as step:
+                run(tirx.call_extern("void", "keep_rolled"))
+                yield first + step * words, words
+
+
 def reload(array: Array, index: Expr, dtype: str) -> Expr:
     """Loads a vector that LLVM may not share. Copying a register takes an arithmetic pipe, and a load does not."""
     return tirx.call_extern(vector_type(_LLVM_TYPES[dtype][1], dtype), f"reload_{dtype}", array.address(index))
@@ -45,6 +86,19 @@ def scalar_register(scalar: Expr) -> Expr:
     """A vector with the scalar in its first lane. LLVM would choose `ld1r`, which takes an arithmetic pipe too."""
     dtype = str(scalar.ty.dtype)
     return tirx.call_pure_extern(vector_type(_LLVM_TYPES[dtype][1], dtype), f"scalar_register_{dtype}", scalar)
+
+
+def float_offset(terms: int, dot: Dot) -> int:
+    """What integer accumulators start from, so that their bits are a float32 from which the sum is a subtraction away.
+
+    That is half the work of a conversion. It is 0 where so many terms could overflow the significand.
+    """
+    return Literal.of(ROUNDER).bits if dot != S16 and terms * 255 * 128 < 2**22 else 0
+
+
+def offset_to_float(sums: Expr) -> Expr:
+    """The value of accumulators that started from a `float_offset`."""
+    return opaque(as_vector_of("float32", sums) - ROUNDER)
 
 
 def instruction(name: str, dtype: str, lanes: int, *operands: Expr) -> Expr:

@@ -1,6 +1,6 @@
 """Walks along image rows with no padded copy: borders get code of their own, so inner loops test nothing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 
 from tvm import tirx
@@ -63,14 +63,14 @@ def padding_rows(height: Axis, output_y: Expr) -> Iterator[Expr]:
         yield r
 
 
-def vectors(width: Size, lanes: int, trip_count: Callable[[Size], Expr] = lambda x: x) -> Iterator[tuple[Expr, int]]:
+def vectors(width: Size, lanes: int) -> Iterator[tuple[Expr, int]]:
     """Covers `width` columns with whole vectors and then a short one, or scalars if its length is symbolic.
 
     Yields each (first column, lanes).
     """
     whole, rest = width // lanes, width % lanes
     if whole:
-        with loop(trip_count(whole), "vector") as vector:
+        with loop(whole, "vector") as vector:
             yield vector * lanes, lanes
     if is_symbolic(rest):
         with loop(rest, "lane") as lane:

@@ -19,14 +19,15 @@ class Core:
     warm_bytes_a_cycle: float  # for what the previous kernel wrote
     cold_bytes_a_cycle: float  # from DRAM or the last-level cache, where weights are within a model
     widening_cost: int = 1  # of an integer multiplication such as `smlal`, in FMAs
+    is_in_order: bool = False  # LLVM then issues loads early, which takes more registers
 
 
 ZEN_5 = Core(2, 2, 1 << 20, 16, 6)
 CORTEX_A76 = Core(2, 2, 512 << 10, 12, 4, 2)  # 4 bytes a cycle is a board's 10 GB/s
 # A pattern for LLVM's name of an Arm core, and its class. Any other counts as a Cortex-A76.
 ARM_CORES = {
-    r"cortex-a(34|35|53)$": Core(1, 0.5, 128 << 10, 4, 2),
-    r"cortex-a(55|65|320|5[12]0)": Core(1, 0.5, 128 << 10, 6, 3),
+    r"cortex-a(34|35|53)$": Core(1, 0.5, 128 << 10, 4, 2, is_in_order=True),
+    r"cortex-a(55|65|320|5[12]0)": Core(1, 0.5, 128 << 10, 6, 3, is_in_order=True),
     r"cortex-a(57|72|73|75)$": Core(1, 1, 256 << 10, 8, 3),
     r"cortex-x|neoverse-v|apple-|oryon|grace": Core(4, 3, 1 << 20, 16, 6, 2),
 }
@@ -43,6 +44,11 @@ class CpuTarget:
     dots: tuple[Dot, ...] = ()  # those that it has an instruction for
     core: Core = ZEN_5
     is_neon: bool = False
+
+    @property
+    def tile_registers(self) -> int:
+        """The registers that a default tile may fill without spilling."""
+        return self.registers - (4 if self.core.is_in_order else 0)
 
     def lanes_for(self, dot: Dot) -> int:
         """The number of accumulators in a vector register."""

@@ -173,6 +173,17 @@ def _has_float_weights(step: OperatorGraph | Fallback, editor: _Editor) -> TypeG
     return isinstance(step, OperatorGraph) and step.root.op.has_weights and not step.is_quantized(editor.tensors)
 
 
+def _narrow_bias(editor: _Editor, group: OperatorGraph) -> None:
+    """Accumulators of halves start from the bias, so it is rounded either way."""
+    first = group.nodes[1] if group.half_arithmetic and len(group.nodes) > 1 else None
+    for name in first.tensors if first and first.op == Elementwise("add") else ():
+        buffer = editor.buffers.get(name)
+        if buffer and is_constant(buffer.value) and len(editor.readers(buffer)) == 1:
+            editor.redirect(
+                buffer, Buffer(constant(data_of(buffer.value).astype("float16")), buffer.is_weights), "float16"
+            )
+
+
 def choose_half_types(
     graph: FusedGraph, target: Target, precision: str | None, declared: Collection[Expr] | None
 ) -> FusedGraph:
@@ -217,4 +228,6 @@ def choose_half_types(
             replace(step, half_arithmetic=True) if _has_float_weights(step, editor) and step.root not in wide else step
             for step in editor.steps
         ]
+        for group in editor.finish().groups if _is_neon(target) else ():
+            _narrow_bias(editor, group)
     return editor.finish()
