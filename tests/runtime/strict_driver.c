@@ -70,12 +70,11 @@ int clEnqueueReadBuffer(void* queue, void* buffer, uint32_t blocks, size_t offse
 
 // Only Arm's driver has these extensions. Here their functions add one, so that a test sees each call.
 void* clCreateProgramWithSource(void* context, uint32_t count, const char** texts, size_t* sizes, int* status) {
-  const char* parts[] = {
-      has("arm_dot") ? "#define cl_arm_integer_dot_product_int8\n"
-                     : "#define cl_arm_integer_dot_product_accumulate_int8\n",
-      "int arm_dot(char4 a, char4 b) { return 1 + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }\n"
-      "int arm_dot_acc(char4 a, char4 b, int sum) { return sum + arm_dot(a, b); }\n",
-      texts[0]};
+  const char* parts[] = {has("arm_dot") ? "#define cl_arm_integer_dot_product_int8\n"
+                                        : "#define cl_arm_integer_dot_product_accumulate_int8\n",
+                         "int arm_dot(char4 a, char4 b) { return 1 + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }\n"
+                         "int arm_dot_acc(char4 a, char4 b, int sum) { return sum + arm_dot(a, b); }\n",
+                         texts[0]};
   if (has("arm_dot") || has("arm_dot_acc")) return REAL(clCreateProgramWithSource)(context, 3, parts, NULL, status);
   return REAL(clCreateProgramWithSource)(context, count, texts, sizes, status);
 }

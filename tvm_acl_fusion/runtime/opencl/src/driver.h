@@ -28,38 +28,37 @@ constexpr uint32_t kKernelLocalMemory = 0x11B2, kCommandStart = 0x1282, kCommand
 constexpr uint64_t kTypeCpu = 2, kTypeGpu = 4, kTypeAll = 0xFFFFFFFF, kReadWrite = 1, kQueueProfiling = 2;
 constexpr uint64_t kReadOnly = 4, kAllocHostPointer = 16, kMapRead = 1, kMapWrite = 2, kMapInvalidate = 4;
 
-#define ACL_OPENCL_FUNCTIONS(X)                                                                                      \
-  X(Status, GetPlatformIDs, uint32_t, Handle*, uint32_t*)                                                            \
-  X(Status, GetPlatformInfo, Handle, uint32_t, size_t, void*, size_t*)                                               \
-  X(Status, GetDeviceIDs, Handle, uint64_t, uint32_t, Handle*, uint32_t*)                                            \
-  X(Status, GetDeviceInfo, Handle, uint32_t, size_t, void*, size_t*)                                                 \
-  X(Handle, CreateContext, const intptr_t*, uint32_t, const Handle*, void*, void*, Status*)                          \
-  X(Handle, CreateCommandQueue, Handle, Handle, uint64_t, Status*)                                                   \
-  X(Status, Finish, Handle)                                                                                          \
-  X(Handle, CreateBuffer, Handle, uint64_t, size_t, void*, Status*)                                                  \
-  X(Status, ReleaseMemObject, Handle)                                                                                \
-  X(Status, EnqueueReadBuffer, Handle, Handle, uint32_t, size_t, size_t, void*, uint32_t, Handle*, Handle*)          \
-  X(Status, EnqueueWriteBuffer, Handle, Handle, uint32_t, size_t, size_t, const void*, uint32_t, Handle*, Handle*)   \
-  X(Status, EnqueueCopyBuffer, Handle, Handle, Handle, size_t, size_t, size_t, uint32_t, Handle*, Handle*)           \
-  X(void*, EnqueueMapBuffer, Handle, Handle, uint32_t, uint64_t, size_t, size_t, uint32_t, Handle*, Handle*,         \
-    Status*)                                                                                                         \
-  X(Status, EnqueueUnmapMemObject, Handle, Handle, void*, uint32_t, Handle*, Handle*)                                \
-  X(Handle, CreateImage, Handle, uint64_t, const void*, const void*, void*, Status*)                                 \
-  X(Status, EnqueueCopyBufferToImage, Handle, Handle, Handle, size_t, const size_t*, const size_t*, uint32_t,        \
-    Handle*, Handle*)                                                                                                \
-  X(Handle, CreateProgramWithSource, Handle, uint32_t, const char**, const size_t*, Status*)                         \
-  X(Handle, CreateProgramWithBinary, Handle, uint32_t, const Handle*, const size_t*, const char**, Status*, Status*) \
-  X(Status, BuildProgram, Handle, uint32_t, const Handle*, const char*, void*, void*)                                \
-  X(Status, GetProgramInfo, Handle, uint32_t, size_t, void*, size_t*)                                                \
-  X(Status, GetProgramBuildInfo, Handle, Handle, uint32_t, size_t, void*, size_t*)                                   \
-  X(Status, ReleaseProgram, Handle)                                                                                  \
-  X(Handle, CreateKernel, Handle, const char*, Status*)                                                              \
-  X(Status, GetKernelWorkGroupInfo, Handle, Handle, uint32_t, size_t, void*, size_t*)                                \
-  X(Status, SetKernelArg, Handle, uint32_t, size_t, const void*)                                                     \
-  X(Status, EnqueueNDRangeKernel, Handle, Handle, uint32_t, const size_t*, const size_t*, const size_t*, uint32_t,   \
-    Handle*, Handle*)                                                                                                \
-  X(Status, ReleaseKernel, Handle)                                                                                   \
-  X(Status, GetEventProfilingInfo, Handle, uint32_t, size_t, void*, size_t*)                                         \
+#define ACL_OPENCL_FUNCTIONS(X)                                                                                        \
+  X(Status, GetPlatformIDs, uint32_t, Handle*, uint32_t*)                                                              \
+  X(Status, GetPlatformInfo, Handle, uint32_t, size_t, void*, size_t*)                                                 \
+  X(Status, GetDeviceIDs, Handle, uint64_t, uint32_t, Handle*, uint32_t*)                                              \
+  X(Status, GetDeviceInfo, Handle, uint32_t, size_t, void*, size_t*)                                                   \
+  X(Handle, CreateContext, const intptr_t*, uint32_t, const Handle*, void*, void*, Status*)                            \
+  X(Handle, CreateCommandQueue, Handle, Handle, uint64_t, Status*)                                                     \
+  X(Status, Finish, Handle)                                                                                            \
+  X(Handle, CreateBuffer, Handle, uint64_t, size_t, void*, Status*)                                                    \
+  X(Status, ReleaseMemObject, Handle)                                                                                  \
+  X(Status, EnqueueReadBuffer, Handle, Handle, uint32_t, size_t, size_t, void*, uint32_t, Handle*, Handle*)            \
+  X(Status, EnqueueWriteBuffer, Handle, Handle, uint32_t, size_t, size_t, const void*, uint32_t, Handle*, Handle*)     \
+  X(Status, EnqueueCopyBuffer, Handle, Handle, Handle, size_t, size_t, size_t, uint32_t, Handle*, Handle*)             \
+  X(void*, EnqueueMapBuffer, Handle, Handle, uint32_t, uint64_t, size_t, size_t, uint32_t, Handle*, Handle*, Status*)  \
+  X(Status, EnqueueUnmapMemObject, Handle, Handle, void*, uint32_t, Handle*, Handle*)                                  \
+  X(Handle, CreateImage, Handle, uint64_t, const void*, const void*, void*, Status*)                                   \
+  X(Status, EnqueueCopyBufferToImage, Handle, Handle, Handle, size_t, const size_t*, const size_t*, uint32_t, Handle*, \
+    Handle*)                                                                                                           \
+  X(Handle, CreateProgramWithSource, Handle, uint32_t, const char**, const size_t*, Status*)                           \
+  X(Handle, CreateProgramWithBinary, Handle, uint32_t, const Handle*, const size_t*, const char**, Status*, Status*)   \
+  X(Status, BuildProgram, Handle, uint32_t, const Handle*, const char*, void*, void*)                                  \
+  X(Status, GetProgramInfo, Handle, uint32_t, size_t, void*, size_t*)                                                  \
+  X(Status, GetProgramBuildInfo, Handle, Handle, uint32_t, size_t, void*, size_t*)                                     \
+  X(Status, ReleaseProgram, Handle)                                                                                    \
+  X(Handle, CreateKernel, Handle, const char*, Status*)                                                                \
+  X(Status, GetKernelWorkGroupInfo, Handle, Handle, uint32_t, size_t, void*, size_t*)                                  \
+  X(Status, SetKernelArg, Handle, uint32_t, size_t, const void*)                                                       \
+  X(Status, EnqueueNDRangeKernel, Handle, Handle, uint32_t, const size_t*, const size_t*, const size_t*, uint32_t,     \
+    Handle*, Handle*)                                                                                                  \
+  X(Status, ReleaseKernel, Handle)                                                                                     \
+  X(Status, GetEventProfilingInfo, Handle, uint32_t, size_t, void*, size_t*)                                           \
   X(Status, ReleaseEvent, Handle)
 
 struct Driver {

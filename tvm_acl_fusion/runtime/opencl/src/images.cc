@@ -65,7 +65,8 @@ std::optional<ImageParameter> DeclareImage(std::string& source) {
   for (std::string line; std::getline(lines, line);) {
     char type[16], name[64];
     size_t width, height;
-    if (std::sscanf(line.c_str(), " image_of_%15[a-z0-9](%63[^,], %zu, %zu", type, name, &width, &height) != 4) continue;
+    if (std::sscanf(line.c_str(), " image_of_%15[a-z0-9](%63[^,], %zu, %zu", type, name, &width, &height) != 4)
+      continue;
     size_t signature = source.find("__kernel "), end = source.find(std::string(" ") + name, signature);
     size_t start = source.rfind("__global ", end);
     size_t index = std::count(source.begin() + signature, source.begin() + start, ',');
