@@ -11,12 +11,21 @@ from tvm import ir, tirx
 
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, lanes_of
 from tvm_acl_fusion.schedules.gpu.mobile import definitions as mobile
-from tvm_acl_fusion.schedules.gpu.opencl import C_TYPES, VECTOR_TYPES, lane, pack
+from tvm_acl_fusion.schedules.gpu.opencl import (
+    ARM_DOT,
+    ARM_DOT_ACC,
+    C_TYPES,
+    HALVES,
+    KHRONOS_DOT,
+    VECTOR_TYPES,
+    has,
+    lane,
+    pack,
+)
 
-_EXTENSIONS = ("cl_khr_fp16", "cl_arm_integer_dot_product_int8", "cl_arm_integer_dot_product_accumulate_int8")
-_KHRONOS_DOT = "defined(cl_khr_integer_dot_product) && defined(__opencl_c_integer_dot_product_input_4x8bit_packed)"
-# Elsewhere halves pass through private memory, which Adreno's compiler does not keep in registers.
-_CONVERTS_HALVES = f"#if {mobile.HAS_HALVES} && !NVIDIA_SM"
+_HAS_KHRONOS_DOT = f"{has(KHRONOS_DOT)} && defined(__opencl_c_integer_dot_product_input_4x8bit_packed)"
+# The other way takes halves through private memory, which Adreno's compiler does not keep in registers.
+_CONVERTS_HALVES = f"#if {has(HALVES)} && !NVIDIA_SM"
 
 _DEFINITIONS = mobile.DEFINITIONS | {
     "round_to_half": """
@@ -35,7 +44,7 @@ int dot_u8s8(int sum, int values, int weights) {{
 #if NVIDIA_SM >= 61
   asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(values), "r"(weights));
   return sum;
-#elif {_KHRONOS_DOT}
+#elif {_HAS_KHRONOS_DOT}
   return sum + dot_4x8packed_us_int(as_uint(values), as_uint(weights));
 #else
   int4 products = convert_int4(as_uchar4(values)) * convert_int4(as_char4(weights));
@@ -44,11 +53,11 @@ int dot_u8s8(int sum, int values, int weights) {{
 }}""",
     "dot_s8s8": f"""
 int dot_s8s8(int sum, int values, int weights) {{
-#if defined(cl_arm_integer_dot_product_accumulate_int8)
+#if {has(ARM_DOT_ACC)}
   return arm_dot_acc(as_char4(values), as_char4(weights), sum);
-#elif defined(cl_arm_integer_dot_product_int8)
+#elif {has(ARM_DOT)}
   return sum + arm_dot(as_char4(values), as_char4(weights));
-#elif {_KHRONOS_DOT}
+#elif {_HAS_KHRONOS_DOT}
   return sum + dot_4x8packed_ss_int(as_uint(values), as_uint(weights));
 #else
   int4 products = convert_int4(as_char4(values)) * convert_int4(as_char4(weights));
@@ -213,6 +222,6 @@ def link(function: tirx.PrimFunc) -> tirx.PrimFunc:
         for name in used
         if name in _DEFINITIONS
     )
-    enabling = "".join(f"#ifdef {x}\n#pragma OPENCL EXTENSION {x} : enable\n#endif\n" for x in _EXTENSIONS if x in text)
-    text = enabling + text
+    extensions = [x for x in (HALVES, ARM_DOT, ARM_DOT_ACC) if x in text]
+    text = "".join(f"#if {has(x)}\n#pragma OPENCL EXTENSION {x} : enable\n#endif\n" for x in extensions) + text
     return function.with_body(tirx.AttrStmt(0, "pragma_import_c", ir.StringImm(text), body) if text else body)

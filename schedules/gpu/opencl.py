@@ -13,6 +13,15 @@ VECTOR = 4  # values in the widest access
 C_TYPES = {"float32": "float", "int32": "int", "int16": "short", "int8": "char", "uint8": "uchar"}
 VECTOR_TYPES = (*C_TYPES, "float16")
 
+# The extensions that kernels use where a device has them. The runtime has the same list.
+HALVES, KHRONOS_DOT = "cl_khr_fp16", "cl_khr_integer_dot_product"
+ARM_DOT, ARM_DOT_ACC = "cl_arm_integer_dot_product_int8", "cl_arm_integer_dot_product_accumulate_int8"
+
+
+def has(extension: str) -> str:
+    """The preprocessor's condition. Clang may define the macro though the device lacks it, so the runtime says too."""
+    return f"defined({extension}) && !defined(LACKS_{extension})"
+
 
 @contextmanager
 def work_groups(count: int, size: int) -> Iterator[tuple[Expr, Expr]]:

@@ -14,6 +14,8 @@ enum { TYPE_GPU = 4, QUEUE_PROFILING = 2 };
 
 static int has(const char* quirk) { return strcmp(getenv("QUIRK"), quirk) == 0; }
 
+static int has_arm_dot(void) { return strncmp(getenv("QUIRK"), "cl_arm_", 7) == 0; }
+
 static int answer(const char* text, void* value, size_t* needed) {
   if (value) strcpy(value, text);
   if (needed) *needed = strlen(text) + 1;
@@ -22,6 +24,7 @@ static int answer(const char* text, void* value, size_t* needed) {
 
 int clGetDeviceInfo(void* device, uint32_t what, size_t size, void* value, size_t* needed) {
   if (what == EXTENSIONS && has("no float64")) return answer("cl_khr_icd", value, needed);
+  if (what == EXTENSIONS && has_arm_dot()) return answer(getenv("QUIRK"), value, needed);
   if (what == VENDOR && (has("arm gpu") || has("arm cpu"))) return answer("ARM", value, needed);
   int status = REAL(clGetDeviceInfo)(device, what, size, value, needed);
   if (what == TYPE && has("arm gpu")) *(uint64_t*)value = TYPE_GPU;
@@ -70,13 +73,12 @@ int clEnqueueReadBuffer(void* queue, void* buffer, uint32_t blocks, size_t offse
 
 // Only Arm's driver has these extensions. Here their functions add one, so that a test sees each call.
 void* clCreateProgramWithSource(void* context, uint32_t count, const char** texts, size_t* sizes, int* status) {
-  const char* parts[] = {has("arm_dot") ? "#define cl_arm_integer_dot_product_int8\n"
-                                        : "#define cl_arm_integer_dot_product_accumulate_int8\n",
-                         "int arm_dot(char4 a, char4 b) { return 1 + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }\n"
-                         "int arm_dot_acc(char4 a, char4 b, int sum) { return sum + arm_dot(a, b); }\n",
+  if (!has_arm_dot()) return REAL(clCreateProgramWithSource)(context, count, texts, sizes, status);
+  const char* parts[] = {"#define ", getenv("QUIRK"),
+                         "\nint arm_dot(char4 a, char4 b) { return 1 + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }"
+                         "\nint arm_dot_acc(char4 a, char4 b, int sum) { return sum + arm_dot(a, b); }\n",
                          texts[0]};
-  if (has("arm_dot") || has("arm_dot_acc")) return REAL(clCreateProgramWithSource)(context, 3, parts, NULL, status);
-  return REAL(clCreateProgramWithSource)(context, count, texts, sizes, status);
+  return REAL(clCreateProgramWithSource)(context, 4, parts, NULL, status);
 }
 
 void* clCreateCommandQueue(void* context, void* device, uint64_t properties, int* status) {

@@ -110,8 +110,8 @@ def test_a_mapped_output_is_the_callers_own():
     np.testing.assert_array_equal(second, 1 - x.T)
 
 
-@pytest.mark.parametrize("function", ["arm_dot", "arm_dot_acc"])
-def test_arms_dot_product_is_used_where_the_driver_has_it(strict_driver, function, tmp_path):
+@pytest.mark.parametrize("name", ["cl_arm_integer_dot_product_int8", "cl_arm_integer_dot_product_accumulate_int8"])
+def test_arms_dot_product_is_used_where_the_driver_has_it(strict_driver, name, tmp_path):
     code = """
         from kernels import Bench
         bench = Bench()
@@ -120,7 +120,7 @@ def test_arms_dot_product_is_used_where_the_driver_has_it(strict_driver, functio
         bench.check("mali-g52", x @ y + 4 * (3 / 256) ** 2, tolerance=1e-7)
         print("right")
     """
-    assert run_python(code, LD_PRELOAD=strict_driver, QUIRK=function, TVM_ACL_FUSION_CACHE=str(tmp_path)) == "right\n"
+    assert run_python(code, LD_PRELOAD=strict_driver, QUIRK=name, TVM_ACL_FUSION_CACHE=str(tmp_path)) == "right\n"
 
 
 def test_a_file_for_nvidia_is_refused_where_local_memory_is_too_small(strict_driver, tmp_path):

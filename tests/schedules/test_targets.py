@@ -101,8 +101,11 @@ def test_float64_is_refused_when_compiling_only_where_it_cannot_run():
 def test_each_method_has_its_own_units():
     labels = {method: [(u.stage, u.kernel.label) for u in workload("mali-g710", method).units] for method in METHODS}
     assert labels == {
-        "direct": [("prepare", "pack_weights"), ("run", "conv2d_direct")],
-        "indirect": [("prepare", "pack_weights"), ("prepare", "indirection_table"), ("run", "conv2d_indirect")],
+        "direct": [("prepare", "pack_weights"), ("prepare", "zero_row"), ("run", "conv2d_direct")],
+        "indirect": [
+            *(("prepare", x) for x in ("pack_weights", "indirection_table", "zero_row")),
+            ("run", "conv2d_indirect"),
+        ],
         "gemm": [("prepare", "pack_weights"), ("run", "im2col"), ("run", "conv2d_gemm")],
         "winograd": [
             ("prepare", "winograd_weights"),

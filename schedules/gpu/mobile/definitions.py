@@ -1,7 +1,6 @@
 """The OpenCL C that these kernels call. The preprocessor picks what the device has, so any device runs any kernel."""
 
-# A compiler may define the macro of an extension that its device lacks, so the runtime says so too.
-HAS_HALVES = "defined(cl_khr_fp16) && !defined(LACKS_FP16)"
+from tvm_acl_fusion.schedules.gpu.opencl import HALVES, has
 
 # TVM cannot declare a pointer that changes, so these macros number theirs.
 _POINTERS = {
@@ -36,7 +35,7 @@ def _half_arithmetic(lanes: int) -> dict[str, str]:
     return {
         f"mad_half{lanes}": f"""
 {words} mad_half{lanes}({words} a, {words} b, {words} sums) {{
-#if {HAS_HALVES}
+#if {has(HALVES)}
   return as_{words}(as_half{lanes}(a) * as_half{lanes}(b) + as_half{lanes}(sums));
 #else
   float{lanes} products = vload_half{lanes}(0, (const half*)&a) * vload_half{lanes}(0, (const half*)&b);
@@ -53,7 +52,7 @@ def _half_arithmetic(lanes: int) -> dict[str, str]:
 
 _WIDEN = f"""
 float4 widen_half4(int2 bits) {{
-#if {HAS_HALVES}
+#if {has(HALVES)}
   return convert_float4(as_half4(bits));
 #else
   return vload_half4(0, (const half*)&bits);

@@ -144,7 +144,7 @@ ffi::Array<ffi::Array<ffi::String>> ListDevices() {
     auto type = device->Ask<uint64_t>(kDeviceType);
     const char* kind = type & kTypeGpu ? "GPU" : type & kTypeCpu ? "CPU" : "accelerator";
     rows.push_back({device->PlatformName(), kind, std::to_string(device->Capability()), device->Text(kVendor),
-                    std::to_string(device->HasFloat64()), std::to_string(device->HasFloat16()),
+                    std::to_string(device->HasFloat64()), std::to_string(device->HasExtension("cl_khr_fp16")),
                     std::to_string(device->HasImages()), std::to_string(device->SharesHostMemory())});
   }
   return rows;

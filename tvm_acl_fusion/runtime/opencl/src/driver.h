@@ -100,7 +100,6 @@ class Device {
   std::string PlatformName() const;
   bool HasExtension(const char* name) const { return Text(kExtensions).find(name) != std::string::npos; }
   bool HasFloat64() const { return HasExtension("cl_khr_fp64") || HasExtension("cl_amd_fp64"); }
-  bool HasFloat16() const { return HasExtension("cl_khr_fp16"); }
   bool HasImages() const { return Ask<uint32_t>(kImageSupport); }
   // The number of texels that a row must be a multiple of, in an image that views a buffer. 0 if none can.
   uint32_t ImagePitchAlignment() const {

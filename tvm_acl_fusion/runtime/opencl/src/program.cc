@@ -45,7 +45,13 @@ void WriteCache(const std::string& path, const std::string& key, const std::stri
 }
 
 std::string Options(const Device& device) {
-  return "-w -D NVIDIA_SM=" + std::to_string(device.Capability()) + (device.HasFloat16() ? "" : " -D LACKS_FP16");
+  std::string options = "-w -D NVIDIA_SM=" + std::to_string(device.Capability());
+  // Clang may define an extension's macro though the device lacks it, as it does in Oclgrind.
+  for (const char* extension : {"cl_khr_fp16", "cl_khr_integer_dot_product", "cl_arm_integer_dot_product_int8",
+                                "cl_arm_integer_dot_product_accumulate_int8"}) {
+    if (!device.HasExtension(extension)) options += std::string(" -D LACKS_") + extension;
+  }
+  return options;
 }
 
 }  // namespace
