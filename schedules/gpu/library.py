@@ -34,9 +34,17 @@ float round_to_half(float value) {
   vstore_half(value, 0, (half*)&bits);
   return vload_half(0, (const half*)&bits);
 }""",
+    # Adreno has no fused multiply-add. Products of the 12-bit parts of two floats are exact, unless they underflow.
     "divide_rounded": """
 float divide_rounded(float a, float b) {
-  float quotient = a / b, corrected = quotient + fma(-quotient, b, a) / b;
+  float quotient = a / b;
+#if NVIDIA_SM || defined(FP_FAST_FMAF)
+  float corrected = quotient + fma(-quotient, b, a) / b;
+#else
+  if (fmin(fmin(fabs(a), fabs(b)), fabs(quotient)) < 0x1p-70f) return quotient;
+  float q1 = as_float(as_int(quotient) & -4096), q2 = quotient - q1, b1 = as_float(as_int(b) & -4096), b2 = b - b1;
+  float corrected = quotient + (a - q1 * b1 - q1 * b2 - q2 * b1 - q2 * b2) / b;
+#endif
   return isnormal(quotient) && isfinite(corrected) ? corrected : quotient;
 }""",
     "dot_u8s8": f"""

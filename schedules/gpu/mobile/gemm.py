@@ -163,7 +163,8 @@ class _ThreadLoopNest:
         with loop(_hidden(conv.height.kernel), "r") as r:
             down = r * conv.height.dilation
             has_row = [_kept(conv.height.contains(y + down)) for _, y, _ in corners]
-            with loop(conv.width.kernel, "s") as s:
+            # A row of taps that have one load each is short enough to unroll.
+            with loop(conv.width.kernel if conv.k == 1 else _hidden(conv.width.kernel), "s") as s:
                 right = s * conv.width.dilation
                 distance = _kept(down * conv.source.strides[1] + right * conv.source.strides[2])
                 exist = [
