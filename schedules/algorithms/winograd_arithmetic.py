@@ -88,13 +88,19 @@ def multiply(matrix: Matrix, values: Sequence[Expr], combine: Combine) -> list[E
     return [results[i] for i in range(len(rows))]
 
 
+def _factors(matrix: Matrix) -> list[float]:
+    """The constants that `multiply` multiplies by, and then the matrix's others."""
+    used: list[float] = []
+    multiply(matrix, [None] * len(matrix[0]), lambda coefficients, _: used.extend(coefficients))
+    return [*(c for c in dict.fromkeys([*used, *itertools.chain(*matrix)]) if abs(c) not in (0, 1)), -1]
+
+
 class Floats:
     """Computes in float32 for any input type, because the transforms magnify rounding errors."""
 
     dtype = "float32"  # of the batched GEMM's operands
     pack = 1  # input channels in a word
     is_exact = False
-    has_outlier_test = True  # whether the input transform marks the tiles that must be computed directly
 
     def __init__(self, size: int) -> None:
         self.inputs, self.weights, self.outputs = _matrices(_FLOAT_POINTS[size])
@@ -105,13 +111,21 @@ class Floats:
     def read_weights(self, stored: Expr, info: TensorInfo, math: Math) -> Expr:
         return self.read(stored, info, math)
 
-    def combine(self, coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
-        lanes, dtype = lanes_of(values[0]), str(values[0].ty.dtype.with_lanes(1))
-        (c, first), *others = _terms(coefficients, values)
-        total = first if c == 1 else first * filled(c, lanes, dtype)
-        for c, value in others:
-            total = total + value if c == 1 else total - value if c == -1 else value * filled(c, lanes, dtype) + total
-        return let(opaque_if_computed(total))
+    def combiner(self, matrix: Matrix, math: Math) -> Combine:
+        """The linear combination for multiplying by this matrix."""
+        factors = _factors(matrix)
+
+        def combine(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
+            (c, first), *others = _terms(coefficients, values)
+            total = first if c == 1 else first * math.coefficient(c, factors, first)
+            for c, value in others:
+                if abs(c) == 1:
+                    total = total + value if c == 1 else total - value
+                else:
+                    total = value * math.coefficient(c, factors, value) + total
+            return let(opaque_if_computed(total))
+
+        return combine
 
     def k_packed(self, values: Expr) -> Expr:
         return values
@@ -120,8 +134,9 @@ class Floats:
         """Scales the GEMM's result at one point for the output transform."""
         return sums
 
-    def combine_products(self, coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
-        return self.combine(coefficients, values)
+    def product_combiner(self, math: Math) -> Combine:
+        """For the output transform."""
+        return self.combiner(self.outputs, math)
 
     def result(self, value: Expr, problem: Problem, math: Math) -> Expr:
         return value
@@ -131,7 +146,6 @@ class Halves(Floats):
     """Computes in float16, but for the weights' transform. A tile that overflows is computed directly."""
 
     dtype = "float16"
-    has_outlier_test = False
 
     def __init__(self, size: int) -> None:
         self.inputs, self.weights, self.outputs = _matrices(_HALF_POINTS[size])
@@ -154,6 +168,11 @@ def _integer_rows(rows: Matrix) -> tuple[list[list[int]], list[Fraction]]:
     return [[int(x / factor) for x in row] for row, factor in zip(exact, factors, strict=True)], factors
 
 
+def _wrapping_combination(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
+    zero, terms = filled(0, lanes_of(values[0]), "int32"), _terms(coefficients, values)
+    return let(reduce(lambda total, term: wrapping_sum(total, term[1], int(term[0])), terms, zero))
+
+
 class Integers(Floats):
     """Integer arithmetic, whose results equal the direct method's to the last bit.
 
@@ -165,7 +184,6 @@ class Integers(Floats):
     dtype = "int32"
     pack = 2
     is_exact = True
-    has_outlier_test = False
 
     def __init__(self, size: int) -> None:
         inputs, weights, outputs = _matrices(_INTEGER_POINTS[size])
@@ -182,12 +200,10 @@ class Integers(Floats):
     def rescaled(self, i: int, j: int, sums: Expr) -> Expr:
         ratio = self._factors[i] * self._factors[j]
         factor = ratio.numerator * pow(ratio.denominator, -1, 2**32)
-        return self.combine_products([(factor + 2**31) % 2**32 - 2**31], [sums])
+        return _wrapping_combination([(factor + 2**31) % 2**32 - 2**31], [sums])
 
-    def combine_products(self, coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
-        zero = filled(0, lanes_of(values[0]), self.dtype)
-        terms = _terms(coefficients, values)
-        return let(reduce(lambda total, term: wrapping_sum(total, term[1], int(term[0])), terms, zero))
+    def product_combiner(self, math: Math) -> Combine:
+        return _wrapping_combination
 
     def result(self, value: Expr, problem: Problem, math: Math) -> Expr:
         return scaled(value >> 2, accumulator_scale(problem))

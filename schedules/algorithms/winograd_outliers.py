@@ -5,8 +5,8 @@ input transform compares each tile's energy with that of its central pixels, one
 tile that fails with a NaN, which the GEMM carries to every output channel. The output transform then computes that
 tile directly.
 
-In half arithmetic there is no such test, because rounding errors are large anyway. A tile is then computed directly if
-one of its outputs is not finite.
+In half arithmetic a tile's largest magnitude stands for its energy, which would overflow. The transforms may overflow
+too, so a tile is computed directly if any of its outputs is not finite.
 """
 
 import functools
@@ -22,10 +22,12 @@ from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, Arr
 from tvm_acl_fusion.schedules.codegen.contraction import Convolution, pixel_offset
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, filled, guarded, lanes_of, part_of, unravel, within
 from tvm_acl_fusion.schedules.codegen.intrinsics import opaque, opaque_if_computed
+from tvm_acl_fusion.schedules.codegen.math import Math, convert
 
 # A channel's energy over a tile may be this many times a central pixel's energy over all channels.
 _LARGEST_RATIO = 2.0**11
 _LARGEST_ENERGY = 2.0**100  # no transform of such a tile overflows
+_PEAK_TO_ENERGY = 8.0  # about the ratio of a tile's energy to its largest square, where it has no outlier
 _CHANNELS_IN_A_STEP = 16
 # Large terms may cancel here, so the order of the sum shows. Ours is ONNX Runtime's: by channel, in such blocks.
 _BLOCK = 128
@@ -36,6 +38,13 @@ def sum_of_squares(values: Sequence[Expr]) -> Expr:
         opaque_if_computed(functools.reduce(lambda total, x: x * x + total, values[1:], values[0] * values[0])),
         "energy",
     )
+
+
+def energy(values: Sequence[Expr], math: Math) -> Expr:
+    """A part of a tile's energy, for `Detector.is_safe`."""
+    if values[0].ty.dtype.bits == 32:
+        return sum_of_squares(values)
+    return let(functools.reduce(math.maximum, map(tirx.abs, values)), "peak")
 
 
 def _sum_of_lanes(vector: Expr) -> Expr:
@@ -92,7 +101,11 @@ class Detector:
 
     def is_safe(self, energies: Sequence[Expr]) -> Expr:
         """`energies` are vectors whose sum is the tile's energy in some channels. NaN is not safe."""
-        total = functools.reduce(operator.add, energies)
+        if energies[0].ty.dtype.bits == 32:
+            total = functools.reduce(operator.add, energies)
+        else:
+            peak = convert(functools.reduce(self._codegen.math.maximum, energies), "float32")
+            total = sum_of_squares([let(opaque(peak))]) * _PEAK_TO_ENERGY
         mean = let(opaque_if_computed(_sum_of_lanes(total) * (1 / lanes_of(total))), "mean")
         with while_loop(tirx.And(self._limit[0] < mean, self._scanned[0] < self._channels)):
             self._scan()

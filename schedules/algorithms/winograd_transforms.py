@@ -1,5 +1,6 @@
 """The kernels of Winograd's three transforms. The config of each is the side of an output tile."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -37,6 +38,20 @@ def _last(outputs: Size, size: int) -> int:
     """The least that the position of an axis's last output within its tile may be."""
     position = (outputs - 1) % size
     return 0 if is_symbolic(position) else position
+
+
+def unused_points(problem: Problem, size: int) -> frozenset[tuple[int, int]]:
+    """The (point, tile) pairs that only outputs past the image's edge need. The last output alone needs ∞."""
+    grid, (_, height, width, _) = tile_grid(problem, size), problem.output.shape
+    if is_symbolic(*grid):
+        return frozenset()
+    side = range(size + 2)
+    return frozenset(
+        (i * len(side) + j, tile)
+        for tile, (_, y, x) in enumerate(itertools.product(*map(range, grid)))
+        for i, j in itertools.product(side, side)
+        if (i == side[-1] and (y + 1) * size > height) or (j == side[-1] and (x + 1) * size > width)
+    )
 
 
 def batched_gemm(problem: Problem, size: int, tiles: Size | None = None, padded: bool = False) -> Problem:
@@ -89,7 +104,7 @@ def winograd_weights(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, w
             elements = [
                 [guarded(exists, numbers.read_weights(x, weights.info, codegen.math)) for x in line] for line in stored
             ]
-            for i, j, value in _transform(numbers.weights, elements, numbers.combine):
+            for i, j, value in _transform(numbers.weights, elements, numbers.combiner(numbers.weights, codegen.math)):
                 offset = (i * (size + 2) + j) * packed.info.strides[0] + row * width + column
                 codegen.store(packed, offset, numbers.k_packed(value))
 
@@ -109,8 +124,8 @@ def emit_input_transform(
         for i in side:
             offsets = [origin + i * image.strides[1] + j * image.strides[2] for j in side]
             line = [let(guarded(all_of(exist[0][i], exist[1][j]), read(offsets[j], lanes))) for j in side]
-            if numbers.has_outlier_test:
-                energies.append(outliers.sum_of_squares(line))
+            if not numbers.is_exact:
+                energies.append(outliers.energy(line, codegen.math))
             yield line
 
     for row, columns in codegen.computing_in(numbers.dtype).rows(tiles.info.shape[1], tiles.info.shape[2]):
@@ -123,15 +138,16 @@ def emit_input_transform(
             ]
             for start, axis in zip(corner, axes, strict=True)
         ]
-        detector = outliers.Detector(codegen, conv, size, source, batch, corner) if numbers.has_outlier_test else None
+        detector = None if numbers.is_exact else outliers.Detector(codegen, conv, size, source, batch, corner)
         for column, lanes in columns:
             origin = let(pixel_offset(image, batch, *corner) + column * (numbers.pack * image.strides[3]), "origin")
             energies: list[Expr] = []
-            for i, j, value in _transform(numbers.inputs, pixels(origin, exist, lanes, energies), numbers.combine):
+            combine = numbers.combiner(numbers.inputs, codegen.math)
+            for i, j, value in _transform(numbers.inputs, pixels(origin, exist, lanes, energies), combine):
                 codegen.store(tiles, point_offset(tiles, i * len(side) + j, row) + column, numbers.k_packed(value))
             if detector:
                 with when(tirx.Not(opaque(detector.is_safe(energies)))):
-                    codegen.store(tiles, point_offset(tiles, 0, row) + column, filled(math.nan, lanes))
+                    codegen.store(tiles, point_offset(tiles, 0, row) + column, filled(math.nan, lanes, numbers.dtype))
 
 
 def emit_output_transform(
@@ -150,7 +166,9 @@ def emit_output_transform(
         batch, top, left = (let(digit) for digit in unravel(first + row, grid))
         offsets = [[point_offset(products, i * len(side) + j, row) + column for j in side] for i in side]
         elements = [[numbers.rescaled(i, j, codegen.fetch(products, offsets[i][j], lanes)) for j in side] for i in side]
-        results: Iterable[tuple[int, int, Expr]] = _transform(numbers.outputs, elements, numbers.combine_products)
+        results: Iterable[tuple[int, int, Expr]] = _transform(
+            numbers.outputs, elements, numbers.product_combiner(codegen.math)
+        )
         if source and plain_weights:
             tile = Accumulators(size * size, 1, lanes, MultiplyAdd(numbers.dtype))
             for i, j, value in results:

@@ -52,6 +52,10 @@ class Math:
         # TVM would fold x × 0 to 0 even for NaN, and refuse x / 0.
         return self.let(value) if literal.value == 0 else value
 
+    def coefficient(self, value: float, others: Sequence[float], like: Expr) -> Expr:
+        """A constant factor for the vector `like`. It is one of `others`, which the same loop uses."""
+        return filled(value, lanes_of(like), str(like.ty.dtype.with_lanes(1)))
+
     def from_bits(self, bits: Expr) -> Expr:
         return tirx.call_pure_extern("float32", "as_float", bits)
 

@@ -56,6 +56,10 @@ define <{lanes} x {element}> @scalar_register_{dtype}({element} %scalar) {{
   %vector = call <{lanes} x {element}> asm "", "=w,0"(<{lanes} x {element}> %first)
   ret <{lanes} x {element}> %vector
 }}
+define <{lanes} x {element}> @unknown_vector_{dtype}(<{lanes} x {element}> %vector) {{
+  %same = call <{lanes} x {element}> asm "", "=w,0"(<{lanes} x {element}> %vector) nounwind willreturn memory(none)
+  ret <{lanes} x {element}> %same
+}}
 """
             for dtype, (element, lanes) in _LLVM_TYPES.items()
         ),
@@ -169,6 +173,15 @@ class NeonMath(PolynomialMath):
     def __init__(self, let: Let) -> None:
         super().__init__(let)
         register()
+
+    def coefficient(self, value: float, others: Sequence[float], like: Expr) -> Expr:
+        """Several share a register, and are multiplied by lane. LLVM would give each a register of its own."""
+        dtype, lanes = str(like.ty.dtype.with_lanes(1)), lanes_of(like)
+        if dtype not in ("float32", "float16") or lanes != _LLVM_TYPES[dtype][1]:
+            return super().coefficient(value, others, like)
+        register, lane = divmod(others.index(value), lanes)
+        table = concatenated([filled(x, 1, dtype) for x in [*others, *[0.0] * lanes][register * lanes :][:lanes]])
+        return shuffled(tirx.call_pure_extern(like.ty, f"unknown_vector_{dtype}", table), [lane] * lanes)
 
     def maximum(self, a: Expr, b: Expr) -> Expr:
         return call("neon_maximum", a.ty, a, b)

@@ -16,6 +16,8 @@ from tvm.rpc.tracker import Tracker
 from tvm_acl_fusion.rpc.address import Address
 from tvm_acl_fusion.rpc.tracker import query_tracker
 
+ROOT = Path(__file__).parents[2]
+BOARD = ROOT / "build/board"
 COMMAND = [sys.executable, "-m", "tvm_acl_fusion"]
 # As on a board: importing any of these fails, and TVM loads no compiler.
 _ON_A_BOARD = """
@@ -129,3 +131,11 @@ def _shut(sockets):
     for end in list(sockets):
         with contextlib.suppress(OSError):
             end.shutdown(socket.SHUT_RDWR)
+
+
+def emulated_board(cpu="cortex-a76"):
+    """A server under QEMU, which raises SIGILL for an instruction that this CPU lacks."""
+    if not (BOARD / "python").exists():
+        subprocess.run([ROOT / "scripts/emulate_board"], check=True)
+    assert not [*BOARD.glob("site/**/libtvm_compiler*"), *BOARD.glob("site/onnx*")]
+    return Server(command=[BOARD / "python", "-m", "tvm_acl_fusion"], QEMU_CPU=cpu)

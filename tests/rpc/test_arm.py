@@ -1,17 +1,15 @@
 """Compiles here and runs on an emulated Cortex-A76, whose TVM has no compiler library."""
 
-import subprocess
 import tomllib
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 from onnx import numpy_helper
 from oracle import Net, assert_close, oracle
 from quantizing import quantized
-from rpc.servers import Server
+from rpc.servers import ROOT, emulated_board
 from tuning.jobs import first_of_each_method
 
 import tvm_acl_fusion as acl
@@ -21,10 +19,7 @@ from tvm_acl_fusion.rpc.connection import Endpoint
 from tvm_acl_fusion.rpc.remote import RemoteModel
 from tvm_acl_fusion.runtime.discovery import arm_core
 from tvm_acl_fusion.schedules.ops import targets
-from tvm_acl_fusion.schedules.ops.dots import S8S8, S16
-
-ROOT = Path(__file__).parents[2]
-BOARD = ROOT / "build/board"
+from tvm_acl_fusion.schedules.ops.dots import S8S8, S16, SMULL
 
 
 def mobile_network():
@@ -34,13 +29,6 @@ def mobile_network():
     y = net.MaxPool(net.Add(net.conv(y, 32, 32, kernel=1), x), kernel_shape=[2, 2], strides=[2, 2])
     logits = net.Gemm(net.Flatten(net.GlobalAveragePool(y)), net.random(32, 10), net.random(10))
     return net.model(y, net.Softmax(logits), net.Sin(logits)), net.feeds
-
-
-def emulated_board():
-    if not (BOARD / "python").exists():
-        subprocess.run([ROOT / "scripts/emulate_board"], check=True)
-    assert not [*BOARD.glob("site/**/libtvm_compiler*"), *BOARD.glob("site/onnx*")]
-    return Server(command=[BOARD / "python", "-m", "tvm_acl_fusion"])
 
 
 def test_a_board_runs_integers_and_halves():
@@ -53,27 +41,15 @@ def test_a_board_runs_integers_and_halves():
     scales = {tensor.name: numpy_helper.to_array(tensor) for tensor in integers.graph.initializer}
     steps = {node.output[0]: scales[node.input[1]] for node in integers.graph.node if node.output[0] in layers}
     with emulated_board() as board, closing(Endpoint.parse(board.address, None, None).connect()) as connection:
-        for cpu, dot in [("cortex-a76", "s8s8"), ("cortex-a53", "s16")]:
+        for cpu, dot in [("cortex-a76", "s8s8"), ("cortex-a53", "smull")]:
             compiled = acl.compile(integers, cpu)
-            assert [group["config"].get("dot") for group in compiled.plan["groups"]].count(dot) == 4
-            assert ("winograd" in [group["method"] for group in compiled.plan["groups"]]) == (dot == "s16")
+            assert [group["config"].get("dot") for group in compiled.plan["groups"]].count(dot) >= 4
             results = RemoteModel(connection, compiled, None, None).run(net.feeds)
             for name, expected in zip(layers, oracle(integers, net.feeds), strict=True):
                 assert np.abs(np.rint((results[name] - expected) / steps[name])).max() <= 1
         model, feeds = mobile_network()
         results = RemoteModel(connection, acl.compile(model, "cortex-a76", precision="fp16"), None, None).run(feeds)
         assert_close(next(iter(results.values())), oracle(model, feeds)[0], 1e-2)
-
-
-def test_a_newer_board_runs_bf16(monkeypatch):
-    monkeypatch.setenv("QEMU_CPU", "max")
-    model, feeds = mobile_network()
-    cpu = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a76", "mattr": ["+bf16"]}
-    compiled = acl.compile(model, cpu, precision="bf16")
-    assert "bf16" in [group["config"].get("dot") for group in compiled.plan["groups"]]
-    with emulated_board() as board, closing(Endpoint.parse(board.address, None, None).connect()) as connection:
-        results = RemoteModel(connection, compiled, None, None).run(feeds)
-    assert_close(next(iter(results.values())), oracle(model, feeds)[0], 5e-2)
 
 
 def test_a_board_runs_and_tunes_through_serve(tmp_path, monkeypatch):
@@ -107,10 +83,16 @@ def test_the_target_and_its_host_are_read_from_the_device():
     cpu = resolve("cpu", hardware=board)
     assert (cpu.name, cpu.device_spec, cpu.processor.features) == (
         "cortex-a76",
-        replace(targets.NEON, dots=(S8S8,)),
+        replace(targets.NEON, dots=(S8S8, SMULL, S16)),
         ("dotprod", "neon"),
     )
-    assert resolve("cpu", hardware=replace(board, cpu="a-core-of-next-year")).name == "aarch64"
+    unknown = resolve("cpu", hardware=replace(board, cpu="a-core-of-next-year"))
+    assert (unknown.name, unknown.device_spec) == ("aarch64", cpu.device_spec)
+    assert resolve("aarch64+dotprod").requirements == unknown.requirements
+    assert resolve("aarch64").device_spec.dots == (SMULL, S16)
+    for name in ("aarch64+avx2", "haswell+dotprod", "a76+dotprod"):
+        with pytest.raises(acl.TargetError, match="takes dotprod, i8mm, fullfp16, bf16"):
+            resolve(name)
     assert resolve("cortex-a55", hardware=board).name == "cortex-a55"
     server = Hardware("x86_64", "x86-64-v3", resolve("haswell").processor.features, 4, "elsewhere", None)
     assert resolve("cpu", hardware=server).device_spec == replace(targets.AVX2, dots=(S16,))

@@ -148,7 +148,9 @@ def test_a_quantised_image_with_float_weights(target, method):
     bench.check(target, reference.conv2d(x, w, padding=SAME))
 
 
-@pytest.mark.parametrize(("cpu", "dot"), [("cascadelake", "u8s8"), ("cortex-a76", "s8s8"), ("cortex-a53", "s16")])
+@pytest.mark.parametrize(
+    ("cpu", "dot"), [("cascadelake", "u8s8"), ("cortex-a76", "s8s8"), ("cortex-a53", "s16"), ("neoverse-v1", "smmla")]
+)
 def test_each_cpu_takes_its_own_instruction(cpu, dot):
     bench = Bench()
     bench.graph.add_op_conv2d(bench.integers((1, 4, 4, 8), "uint8", 0)[0], bench.integers((8, 1, 1, 8), "int8", 0)[0])

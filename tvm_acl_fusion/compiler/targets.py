@@ -2,6 +2,7 @@
 
 import difflib
 import platform
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,6 +39,7 @@ _VECTOR_UNITS = {
         )
     ],
 }
+_ARM_EXTENSIONS = ("dotprod", "i8mm", "fullfp16", "bf16")  # those that our micro-kernels use
 _MMA_CAPABILITY = 80  # of the first NVIDIA GPUs with the instruction that we use
 
 
@@ -94,14 +96,19 @@ def _cpu_names() -> dict[str, str]:
     return {str(name): triple for triple, probe in probes for name in codegen.llvm_get_cpu_archlist(probe)}
 
 
+def _as_reported(name: str, settings: dict[str, Any], features: Collection[str]) -> Processor:
+    """A model of CPU with the features that it reports. A virtual machine may hide some, and a new core has more."""
+    model = _processor(name, settings)
+    hidden = [f"-{feature}" for feature in model.features if feature not in features]
+    more = [f"+{feature}" for feature in _ARM_EXTENSIONS if feature in features and feature not in model.features]
+    return _processor(name, settings | {"mattr": hidden + more})
+
+
 def _processor_of(hardware: Hardware) -> Processor:
-    """Without the features that its name promises and it lacks."""
     model = _find_processor(hardware.cpu if hardware.cpu in _cpu_names() else hardware.architecture)
     assert model
-    changes = [f"-{name}" for name in model.features if name not in hardware.features]
-    return _processor(
-        model.name, {"mcpu": model.llvm.attrs["mcpu"], "mtriple": _TRIPLES[model.architecture], "mattr": changes}
-    )
+    settings = {"mcpu": model.llvm.attrs["mcpu"], "mtriple": _TRIPLES[model.architecture]}
+    return _as_reported(model.name, settings, hardware.features)
 
 
 def _find_processor(cpu: TargetLike) -> Processor | None:
@@ -110,9 +117,13 @@ def _find_processor(cpu: TargetLike) -> Processor | None:
         return _processor(str(settings.get("mcpu", "llvm")), settings) if cpu.kind.name == "llvm" else None
     if cpu == "cpu":
         name = str(codegen.llvm_get_system_cpu())
-        # A virtual machine may hide features that its model of CPU has.
-        hidden = this_machine.missing_features(_processor(name, {"mcpu": name}).features)
-        return _processor(name, {"mcpu": name, "mattr": [f"-{feature}" for feature in hidden]})
+        return _as_reported(name, {"mcpu": name}, this_machine.supported())
+    if "+" in str(cpu):  # such as aarch64+dotprod
+        name, *features = cpu.split("+")
+        model = _find_processor(name)
+        if not model or model.architecture != "aarch64" or not set(features) <= set(_ARM_EXTENSIONS):
+            raise TargetError(f"unknown target {cpu!r}: after an Arm CPU's name, + takes {', '.join(_ARM_EXTENSIONS)}")
+        return _processor_of(Hardware(model.architecture, name, (*model.features, *features), 1, "", None))
     if cpu == "llvm":
         return _processor(cpu, {})
     if cpu in _TRIPLES:  # any CPU of that architecture
