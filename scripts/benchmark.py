@@ -3,18 +3,23 @@
     python scripts/benchmark.py models/resnet18.onnx models/ocr.onnx@1x3x48x320 [--threads 1 2] [--also unfused]
     python scripts/benchmark.py models/resnet18.onnx --target opencl --device-name H100 [--also numpy tf32 fp16]
     python scripts/benchmark.py models/resnet18.onnx --precision bf16 [--also fp32]
+    python scripts/benchmark.py models/resnet18.onnx --precision fp16-fast --threads 4 [--target opencl]
     python scripts/benchmark.py models/resnet50.onnx --costs
     python scripts/benchmark.py models/mobilenetv2.onnx --contention
 
 The peers are ONNX Runtime and OpenVINO on the CPU, which read the same file, quantised or not, and cuDNN in strict
 fp32 on a GPU. For bf16 on the CPU the peer is OpenVINO in bf16, and for fp16 on a GPU it is cuDNN in fp16. In --also,
-fp32 is ours, and tf32 and fp16 are cuDNN's. Idle threads spin, so each engine has a process of its own, and they take
-turns in rounds. A figure is the median of the rounds' medians.
+fp32 is ours, and tf32 and fp16 are cuDNN's. A peer that is not installed is left out, as is cuDNN on other makers'
+GPUs. If none is left, as on an Arm board, the peer is ONNX Runtime on the CPU.
+
+Idle threads spin, so each engine has a process of its own, and they take turns in rounds. A figure is the median of the
+rounds' medians.
 """
 
 import argparse
 import contextlib
 import functools
+import importlib.util
 import multiprocessing
 import os
 import resource
@@ -51,6 +56,7 @@ PEERS = {"cpu": ["ONNX Runtime", "OpenVINO"], "opencl": ["cuDNN fp32"]}
 PEERS_BY_PRECISION: dict[tuple[str, str | None], list[str]] = {
     ("cpu", "bf16"): ["OpenVINO bf16"],
     ("opencl", "fp16"): ["cuDNN fp16"],
+    ("opencl", "fp16-fast"): ["cuDNN fp16"],
 }
 ALSO = {"unfused": "unfused", "numpy": "numpy", "fp32": "ours fp32", "tf32": "cuDNN tf32", "fp16": "cuDNN fp16"}
 SETTLE = 0.15  # seconds for the last engine's threads to stop spinning
@@ -94,14 +100,25 @@ def print_row(*cells: object) -> None:
     print("|", " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
 
 
+def print_header(*titles: str) -> None:
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
+
+
+def _can_run(peer: str) -> bool:
+    if peer.startswith("cuDNN"):
+        return _apart(_opencl_device).capability > 0 and importlib.util.find_spec("torch") is not None
+    return not peer.startswith("OpenVINO") or importlib.util.find_spec("openvino") is not None
+
+
 def peers_of(job: Job) -> list[str]:
-    return PEERS_BY_PRECISION.get((job.target, job.precision), PEERS[job.target])
+    peers = PEERS_BY_PRECISION.get((job.target, job.precision), PEERS[job.target])
+    return [peer for peer in peers if _can_run(peer)] or ["ONNX Runtime"]
 
 
 def latencies(jobs: Sequence[Job], names: list[str], rounds: int) -> None:
     peers, ours = peers_of(jobs[0]), [name for name in names if name in ("ours", "tuned")]
-    print_row("model", "input", *(f"{name}, ms" for name in names), *(f"speed-up, {name}" for name in ours))
-    print_row(*["---"] * (2 + len(names) + len(ours)))
+    print_header("model", "input", *(f"{name}, ms" for name in names), *(f"speed-up, {name}" for name in ours))
     workers, ratios = {name: _worker() for name in names}, []
     for job in jobs:
         times = race(workers, job, rounds)
@@ -168,8 +185,7 @@ def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def costs(job: Job, folder: Path) -> None:
-    print_row(f"{job.model.stem}, in a new process", "seconds to the first result", "peak memory, MB")
-    print_row(*["---"] * 3)
+    print_header(f"{job.model.stem}, in a new process", "seconds to the first result", "peak memory, MB")
     saved = replace(job, model=folder / "model.so")
     os.environ["TVM_ACL_FUSION_CACHE"] = str(folder / "other")
     _apart(_compile, job, saved.model)
@@ -221,8 +237,7 @@ def _cpu_seconds(new_threads: bool, requests: int = 20) -> float:
 def contention(jobs: Sequence[Job], rounds: int) -> None:
     """Latency beside two busy processes, and the CPU time of a request from an old and from a new thread."""
     columns = ["idle", "beside two busy processes", "CPU from an old thread", "CPU from a new thread"]
-    print_row("model", "engine", *(f"{column}, ms" for column in columns))
-    print_row(*["---"] * (2 + len(columns)))
+    print_header("model", "engine", *(f"{column}, ms" for column in columns))
     for job in jobs:
         with _worker() as first, _worker() as second:
             workers = {"ours": first, "ONNX Runtime": second}
@@ -240,33 +255,33 @@ def _default_threads() -> int:
     return thread_count(None)
 
 
-def _describe(argument: str) -> tuple[Path, str, tuple[int, ...]]:
-    from tvm_acl_fusion.frontend import read_model, signature
+def _opencl_device() -> Any:
+    from tvm_acl_fusion.runtime.opencl.devices import find_device
 
-    model, given = engines.model_and_shape(argument)
-    (spec,) = signature(read_model(model)).inputs
-    shape: Any = given or spec.shape
-    return model, spec.name, shape
+    return find_device()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", metavar="MODEL.onnx[@SHAPE]")
     parser.add_argument("--target", choices=list(PEERS), default="cpu")
-    parser.add_argument("--device-name", default="NVIDIA", help="text that the GPU's name must have")
+    parser.add_argument("--device-name", default="", help="text that the GPU's name must have")
     parser.add_argument("--threads", type=int, nargs="+", help="default: 1, or with --contention a session's default")
     parser.add_argument("--records", type=Path, help="adds a column for the tuned model")
     parser.add_argument("--also", nargs="+", default=[], choices=list(ALSO))
-    parser.add_argument("--precision", choices=["fp32", "fp16", "bf16"], help="ours; by default the model's own")
+    parser.add_argument(
+        "--precision", choices=["fp32", "fp16", "fp16-fast", "bf16"], help="ours; by default the model's own"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--costs", action="store_true", help="compiling, starting, memory and one call, for one model")
     parser.add_argument("--contention", action="store_true", help="beside busy processes, and from new threads")
     arguments = parser.parse_args()
-    models: list[tuple[Path, str, tuple[int, ...]]] = [_apart(_describe, model) for model in arguments.models]
+    models: list[tuple[Path, str, tuple[int, ...]]] = [_apart(engines.describe, model) for model in arguments.models]
+    device = f"{_apart(_opencl_device).name}; on the CPU, " if arguments.target == "opencl" else ""
     for threads in arguments.threads or [_apart(_default_threads) if arguments.contention else 1]:
         settings = arguments.target, threads, arguments.records, arguments.device_name, arguments.precision
         jobs = [Job(*model, *settings) for model in models]
-        print(f"\n{arguments.device_name if arguments.target == 'opencl' else f'{threads} thread(s)'}\n")
+        print(f"\n{device}{threads} thread(s)\n")
         if arguments.costs:
             with tempfile.TemporaryDirectory() as folder:
                 costs(jobs[0], Path(folder))

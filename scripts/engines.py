@@ -38,6 +38,16 @@ def model_and_shape(argument: str) -> tuple[Path, tuple[int, ...] | None]:
     return (Path(f"{path}.onnx"), tuple(map(int, sizes.split("x")))) if sizes else (Path(path), None)
 
 
+def describe(argument: str) -> tuple[Path, str, tuple[int, ...]]:
+    """The path in MODEL.onnx[@SHAPE], and the name and shape of the model's one input."""
+    from tvm_acl_fusion.frontend import read_model, signature
+
+    model, given = model_and_shape(argument)
+    (spec,) = signature(read_model(model)).inputs
+    shape: Any = given or spec.shape
+    return model, spec.name, shape
+
+
 @contextlib.contextmanager
 def loopback_server(
     program: Sequence[str] = (sys.executable, "-m", "tvm_acl_fusion"), environment: Mapping[str, str] | None = None
@@ -80,12 +90,16 @@ def ours(
     return lambda: session.run(None, tensors, out=out)
 
 
-def onnx_runtime(job: Job) -> Run:
+def onnx_runtime_session(model: Path, threads: int) -> Any:
     import onnxruntime
 
-    options, feeds = onnxruntime.SessionOptions(), job.feeds()
-    options.intra_op_num_threads, options.log_severity_level = job.threads, 3
-    session = onnxruntime.InferenceSession(job.model, options, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def onnx_runtime(job: Job) -> Run:
+    session, feeds = onnx_runtime_session(job.model, job.threads), job.feeds()
     return lambda: session.run(None, feeds)
 
 
