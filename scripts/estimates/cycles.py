@@ -13,25 +13,36 @@ SAMPLING_ERROR = 0.01  # the standard error at which sampling stops, as a share 
 FIRST_SAMPLE = 128  # windows
 LOOP_ITERATIONS = 100
 _SYSTEM = re.compile(r"svc|mrs|msr|dc$|dmb|isb|hint|bti|pac|aut|cas|swp|ld(add|clr|set|a)|stl|reta")
+_POST_INDEXED_STORE = re.compile(r"(st.* \[(\w+)\]), (#-?\d+|x\d+)")
+_PRE_INDEXED_STORE = re.compile(r"(st.* \[(\w+), (#-?\d+)\])!")
 
 
 @functools.cache
-def _for_simulation(line: str) -> str:
-    """llvm-mca would count 100 cycles for a call, and its models lack some system instructions."""
+def _for_simulation(line: str) -> tuple[str, ...]:
+    """What llvm-mca gets in place of an instruction that it would misjudge."""
     mnemonic = line.partition(" ")[0]
-    if mnemonic in ("bl", "blr", "ret", "br"):
-        return "b #0"
-    return "nop" if _SYSTEM.match(mnemonic) else line
+    if mnemonic in ("bl", "blr", "ret", "br"):  # it counts 100 cycles for a call
+        return ("b #0",)
+    if _SYSTEM.match(mnemonic):  # its models lack some of these
+        return ("nop",)
+    # It makes the new address wait for the stored value, which chains a loop's turns. A core updates it apart.
+    if store := _POST_INDEXED_STORE.fullmatch(line) or _PRE_INDEXED_STORE.fullmatch(line):
+        access, base, step = store.groups()
+        return access, f"add {base}, {base}, {step}"
+    return (line,)
 
 
 def _simulate(regions: Sequence[Sequence[str]], model: str, iterations: int = 1) -> list[float]:
     """Each region's cycles an instruction. The few instructions that the model lacks count as average ones."""
-    bodies = ("\n".join(map(_for_simulation, region)) for region in regions)
-    text = "".join(f"# LLVM-MCA-BEGIN\n{body}\n# LLVM-MCA-END\n" for body in bodies)
+    bodies = [[part for line in region for part in _for_simulation(line)] for region in regions]
+    text = "".join("\n".join(["# LLVM-MCA-BEGIN", *body, "# LLVM-MCA-END\n"]) for body in bodies)
     options = ["-mtriple=aarch64", f"-mcpu={model}", f"-iterations={iterations}", "-all-views=false", "-summary-view"]
     report = run_llvm("llvm-mca", [*options, "-skip-unsupported-instructions=lack-sched"], text)
     totals = re.findall(r"Instructions:\s+(\d+)\s+Total Cycles:\s+(\d+)", report)
-    return [int(cycles) / int(instructions) for instructions, cycles in totals]
+    return [
+        int(cycles) / int(simulated) * len(body) / len(region)
+        for region, body, (simulated, cycles) in zip(regions, bodies, totals, strict=True)
+    ]
 
 
 def cycles_per_instruction(trace: Trace, model: str) -> tuple[float, float]:
