@@ -4,9 +4,10 @@
     python scripts/estimate_mali.py models/resnet50.onnx --check mali-g52 adreno-660
     python scripts/estimate_mali.py --llvmpipe -m pytest tests/schedules
 
-The estimate is a ceiling. It counts the arithmetic in the innermost loop of each kernel that multiplies, and leaves
-out loads, latency, epilogues and all other kernels. A core's peak is 64 MACs a cycle in fp32. Arm's own compiler may do
-better or worse than Mesa's. For int8 a model's quantised copy is in int8/ beside it.
+The estimate is a ceiling. Of each kernel that multiplies it counts the arithmetic in the innermost loop, or all of it
+if there is no loop. It leaves out loads, latency and all other kernels, such as Winograd's transforms. A core's peak is
+64 MACs a cycle in fp32. Arm's own compiler may do better or worse than Mesa's. For int8 a model's quantised copy is in
+int8/ beside it.
 
 The tools and the compilers' output are kept in build/estimates. This needs Debian 12 on x86-64.
 """
@@ -21,7 +22,7 @@ from benchmark import print_header, print_row
 from estimates import gpus, tools
 from estimates.cases import HOST, PRECISIONS, Case, cases_of, run_units, weight_bytes
 from estimates.rusticl import run_python_on_llvmpipe
-from estimates.valhall import Shader, read_shader
+from estimates.valhall import Shader, macs_per_cycle, read_shader
 
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
 
@@ -41,8 +42,7 @@ class KernelEstimate:
     @property
     def rate(self) -> float:
         """MACs a cycle and core, or 0 if it has none in its loop."""
-        is_integer = "int" in self.kernel.operands[0][1].dtype if self.macs else False
-        return self.shader.macs(is_integer) / self.shader.cycles if self.macs else 0
+        return macs_per_cycle(self.kernel, self.shader) if self.macs else 0
 
     @property
     def cycles(self) -> float:
@@ -103,10 +103,10 @@ def print_labels(model: ModelEstimate) -> None:
 def print_kernels(model: ModelEstimate) -> None:
     print()
     estimates = "estimated MACs a cycle", "share of the cycles"
-    print_header(model.label, "launches", *estimates, "loop instructions", "registers", "spills", "code")
+    print_header(model.label, "launches", *estimates, "instructions counted", "registers", "spills", "code")
     for x in sorted(model.kernels, key=lambda x: -x.cycles):
         estimates = (f"{x.rate:.1f}", f"{x.cycles / model.cycles:.1%}") if x.rate else ("", "")
-        counts = x.shader.loop.total(), x.shader.registers, x.shader.spills
+        counts = x.shader.opcodes.total(), x.shader.registers, x.shader.spills
         print_row(x.kernel.name, x.launches, *estimates, *counts, x.build.log.relative_to(tools.CHECKOUT))
 
 

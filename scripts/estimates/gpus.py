@@ -12,7 +12,7 @@ from tvm_acl_fusion.compiler import codegen
 from tvm_acl_fusion.compiler.targets import Machine
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
 
-BUILD_OPTIONS = "-w -D NVIDIA_SM=0"  # as the runtime's
+BUILD_OPTIONS = "-w -D NVIDIA_SM=0 -D READS_IMAGE"  # the runtime's, where a kernel's weights fit an image
 
 
 @dataclass(frozen=True)
