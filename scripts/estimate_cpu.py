@@ -12,7 +12,8 @@ For int8 a model's quantised copy is in int8/ beside it. We and ONNX Runtime run
 quantised anew. The rivals' fp16 sums in halves, so it is compared with our fp16-fast. An error is a share of the
 largest output, against ONNX Runtime in float32 on the ONNX file that the engine started from.
 
-The tools and the rivals' results are kept in build/estimates. This needs Debian 12 on x86-64.
+The tools are kept in build/estimates, and the rivals' results in its runs/, by model, core and package version. Delete
+those results after a change to the method. This needs Debian 12 on x86-64.
 """
 
 import argparse

@@ -114,6 +114,8 @@ class Converter:
         }
         if unknown := {node.op_type for node in self.nodes} - {*self.writers, *ACTIVATIONS}:
             raise Unsupported(f"our converter to .tflite lacks {', '.join(sorted(unknown))}")
+        if not all(size.dim_value for size in model.graph.input[0].type.tensor_type.shape.dim):
+            raise Unsupported("our converter to .tflite lacks free dimensions")
         self.input, self.output = model.graph.input[0].name, model.graph.output[0].name
         self.values = _calibrate(model, [node.output[0] for node in self.nodes])
         self.tensors: dict[str, int] = {}
