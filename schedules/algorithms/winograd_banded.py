@@ -13,7 +13,7 @@ from tvm import tirx
 from tvm_acl_fusion.schedules.algorithms import winograd
 from tvm_acl_fusion.schedules.algorithms.base import Plan, tir_kernel
 from tvm_acl_fusion.schedules.algorithms.gemm import tiles_from
-from tvm_acl_fusion.schedules.algorithms.winograd_arithmetic import TILE_SIZES
+from tvm_acl_fusion.schedules.algorithms.winograd_arithmetic import tile_sizes
 from tvm_acl_fusion.schedules.algorithms.winograd_transforms import (
     batched_gemm,
     emit_input_transform,
@@ -84,11 +84,12 @@ class BandedWinograd(winograd.Winograd):
             return []
         block = max(1, target.core.l2_bytes // 4 * count // (scratch_bytes * tile.m0))
         config = BandedWinogradConfig(size, replace(tile, block=block), block * tile.m0)
-        return [(cycles + scratch_bytes / target.core.warm_bytes_a_cycle * 1.2, config)]
+        moving = scratch_bytes / target.core.warm_bytes_a_cycle * 1.2
+        return [(cycles + max(moving, winograd.neon_transform_cycles(problem, size, target)), config)]
 
     def search_space(self, problem: Problem, target: Target) -> Iterable[Config]:
         assert isinstance(target, CpuTarget)
-        for size in TILE_SIZES:
+        for size in tile_sizes(problem, target):
             for _, default in self.cpu_configs(problem, size, target):
                 tiles = [
                     replace(x, block=ceil_div(default.band, x.m0))
