@@ -183,6 +183,27 @@ def test_requantisation_saturates_and_clamps_keep_nan(run):
         np.testing.assert_array_equal(actual, values)
 
 
+@pytest.mark.parametrize(("height", "free"), [(5, False), (23, False), (23, True)])
+def test_a_quantised_activation_is_a_lookup_table(run, height, free):
+    net, outputs = Net(), []
+    image = net.rng.integers(0, 256, (1, 8, height, 25), np.uint8)
+    x = net.input(value=image, declared=[1, 8, "h", "w"] if free else None)
+
+    def requantized(x, scale, zero):
+        return net.DequantizeLinear(net.QuantizeLinear(x, np.float32(scale), zero), np.float32(scale), zero)
+
+    for first, last in [(np.int8(5), np.uint8(30)), (np.uint8(99), np.int8(-100))]:
+        weights = net.DequantizeLinear(net.rng.integers(-9, 9, (9, 8, 1, 1), np.int8), np.float32(1))
+        y = requantized(net.Conv(net.DequantizeLinear(x, np.float32(2**-8), np.uint8(128)), weights), 2**-4, first)
+        y = net.Mul(y, requantized(net.Clip(y, np.float32(-1), np.float32(3)), 2**-3, first))
+        outputs.append(net.QuantizeLinear(y, np.float32(2**-3), last))
+    model = net.model(*outputs)
+    results, groups = run("cortex-a53", model, net.feeds)
+    assert [x["name"].startswith("look_up") for group in groups for x in group["kernels"]].count(True) == 2
+    for actual, expected in zip(results, oracle(model, net.feeds), strict=True):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
 def test_long_sums_of_halves_are_blocked(run):
     """A serial sum of halves would stop growing at 2,048."""
     net = Net()

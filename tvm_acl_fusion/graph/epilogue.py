@@ -1,6 +1,6 @@
 """Lowers the element-wise operators of an operator graph to an epilogue."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tvm_acl_fusion.graph.operator_graph import OperatorGraph
@@ -9,6 +9,7 @@ from tvm_acl_fusion.schedules.ops import (
     Elementwise,
     Epilogue,
     Literal,
+    Node,
     Quantization,
     Quantize,
     Step,
@@ -17,10 +18,19 @@ from tvm_acl_fusion.schedules.ops import (
 
 
 def lower_epilogue(group: OperatorGraph, tensors: Mapping[str, TensorInfo]) -> tuple[Epilogue, list[str]]:
-    """Returns the epilogue and the names of its inputs. Quantise and dequantise nodes become arithmetic."""
-    nodes, results = [node for node in group.nodes if not node.op.is_complex], group.results
+    """Returns the epilogue and the names of its inputs."""
+    return lower_steps(
+        [node for node in group.nodes if not node.op.is_complex], group.root.output, group.outputs, tensors
+    )
+
+
+def lower_steps(
+    nodes: Sequence[Node], root: str, outputs: Sequence[str], tensors: Mapping[str, TensorInfo]
+) -> tuple[Epilogue, list[str]]:
+    """As `lower_epilogue`, for the nodes after the value `root`. Quantise and dequantise nodes become arithmetic."""
+    results = {root, *(node.output for node in nodes)}
     inputs = list(dict.fromkeys(name for node in nodes for name in node.tensors if name not in results))
-    values = {name: number for number, name in enumerate([group.root.output, *inputs])}
+    values = {name: number for number, name in enumerate([root, *inputs])}
     centred: dict[tuple[str, int], int] = {}  # a quantised tensor less a zero point, as float32
     stores: dict[str, tuple[int, TensorInfo]] = {}
     steps: list[Step] = []
@@ -52,8 +62,8 @@ def lower_epilogue(group: OperatorGraph, tensors: Mapping[str, TensorInfo]) -> t
         else:
             assert isinstance(op, Elementwise)
             values[name] = step(op, *(x if isinstance(x, Literal) else values[x] for x in node.inputs))
-    stored, outputs = zip(*(stores.get(name, (values[name], tensors[name])) for name in group.outputs), strict=True)
-    return _without_dead_steps(Epilogue(outputs, stored, tuple(tensors[x] for x in inputs), tuple(steps))), inputs
+    stored, infos = zip(*(stores.get(name, (values[name], tensors[name])) for name in outputs), strict=True)
+    return _without_dead_steps(Epilogue(infos, stored, tuple(tensors[x] for x in inputs), tuple(steps))), inputs
 
 
 def _without_dead_steps(epilogue: Epilogue) -> Epilogue:

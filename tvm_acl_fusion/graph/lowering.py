@@ -7,6 +7,7 @@ from dataclasses import replace
 from tvm_acl_fusion.errors import GraphError
 from tvm_acl_fusion.graph.epilogue import lower_epilogue
 from tvm_acl_fusion.graph.fused_graph import Fallback, FusedGraph
+from tvm_acl_fusion.graph.lookup import split_at_lookup
 from tvm_acl_fusion.graph.operator_graph import OperatorGraph
 from tvm_acl_fusion.graph.workload import Lifetime, Memory, Stage, Unit, Workload, WorkloadTensor
 from tvm_acl_fusion.schedules.codegen.scalars import extract_scalars, extract_sizes
@@ -65,12 +66,16 @@ def lower(graph: FusedGraph, target: Target) -> Workload:
 
     for index, group in enumerate(graph.groups):
         assert group.choice
-        epilogue, epilogue_inputs = lower_epilogue(group, graph.tensors)
+        head, *lookup = split_at_lookup(group, graph.tensors, target) or (group,)
+        epilogue, epilogue_inputs = lower_epilogue(head, graph.tensors)
         names = list(group.root.tensors) if group.root.op.is_complex else []
         *auxiliaries, last = group.choice.plan(group.problem(graph.tensors), epilogue)
         for kernel, operands in auxiliaries:
             names.append(add_auxiliary(kernel, tuple(names[i] for i in operands), index))
-        add(Stage.RUN, last.kernel, (*(names[i] for i in last.operands), *epilogue_inputs), group.outputs, index)
+        kernel, inputs = last.kernel, (*(names[i] for i in last.operands), *epilogue_inputs)
+        if lookup:
+            kernel, inputs = lookup[1], (add_auxiliary(kernel, inputs, index), add_auxiliary(lookup[0], (), index))
+        add(Stage.RUN, kernel, inputs, group.outputs, index)
     tensors = _describe_tensors(units, infos, graph.tensors, weights)
     return Workload(target, tuple(graph.groups), tensors, tuple(units), graph)
 
