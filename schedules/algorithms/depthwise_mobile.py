@@ -74,7 +74,7 @@ class MobileDepthwise(Algorithm):
         return tile if self.check_config(problem, with_image, target) else with_image
 
     def search_space(self, problem: Problem, target: Target) -> Iterable[SpanTile]:
-        """Spans of one or two pixels allow full occupancy."""
+        """A span of one pixel allows full occupancy."""
         vectors = [(n0, dot) for dot in (FLOAT16, FLOAT32) for n0 in _vector_widths(problem, dot)]
         choices = itertools.product(vectors, (4, 2, 7, 1, 3, 8), (True, False))
         return [SpanTile(m0, n0, dot, image) for (n0, dot), m0, image in choices]

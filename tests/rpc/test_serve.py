@@ -98,7 +98,7 @@ def test_errors_on_the_device_arrive_by_name(server, monkeypatch):
         with pytest.raises(acl.TargetError, match="compiled for aarch64"):
             RemoteModel(device, acl.compile(residual_block()[0], "cortex-a76"), None, None)
     monkeypatch.setattr(channel, "PROTOCOL", 99)
-    with pytest.raises(acl.RpcError, match="protocol version 4, and the client 99"):
+    with pytest.raises(acl.RpcError, match="protocol version 5, and the client 99"):
         connect(server.address)
 
 

@@ -84,6 +84,7 @@ def test_defaults(target, float_image, integer_image, dot):
     floats, integers = (config_of(conv(target, (1, 7, 7, 512), 512, dtype=x)) for x in ("float32", "int8"))
     assert (floats["m0"], floats["n0"], floats["image"]) == (4, 4, float_image)
     assert (integers["dot"], integers["image"]) == (dot, integer_image)
+    assert config_of(conv(target, (1, 56, 56, 16), 16))["m0"] == 2  # it waits for memory
     assert config_of(conv(target, (1, 14, 14, 96), 96, 3, groups=96))["image"] == float_image
 
 

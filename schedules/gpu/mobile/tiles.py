@@ -44,6 +44,12 @@ def _threads(gemm: Contraction, m0: int, n0: int, target: GpuTarget) -> tuple[in
     return down, across, 1
 
 
+def _waits_for_memory(gemm: Contraction, target: GpuTarget) -> bool:
+    """Whether float32 rows take twice as long to read and write as to multiply, so a smaller tile costs nothing."""
+    k, n = typical(gemm.k), typical(gemm.n)
+    return gemm.source.dtype == "float32" and cycles(0, 4 * (k + n), target) > 2 * gemm.taps * k * n
+
+
 def _shape(gemm: Contraction, dot: Dot, target: GpuTarget) -> tuple[int, int, int]:
     """(m0, n0, k0) for a problem with plenty of rows."""
     if dot == FLOAT16:  # each half sum has a float32 total beside it
@@ -56,6 +62,9 @@ def _shape(gemm: Contraction, dot: Dot, target: GpuTarget) -> tuple[int, int, in
     # Midgard has 16 vector registers for full speed, and a long sum keeps totals beside its accumulators.
     if target.architecture == "midgard" or (dot.accumulator != "int32" and summation_block(gemm.taps * gemm.k)):
         return 2, 4, k0
+    # More threads hide more of that wait. This tile fits 32 registers, if an image frees the weights' pointer.
+    if shares_a_pointer(gemm, 2) and _waits_for_memory(gemm, target):
+        return 2, 4, _k0(gemm, VECTOR if prefers_image(target, False) else 2)
     # A scalar from the input takes one register and a whole address, so it should feed more columns.
     return (2, 8, k0) if source_lanes(gemm, k0) == 1 and typical(gemm.n) % 8 == 0 else (4, 4, k0)
 
@@ -72,13 +81,13 @@ def default(gemm: Contraction, dot: Dot, target: GpuTarget) -> PointerTile:
 
 
 def candidates(gemm: Contraction, dot: Dot, target: GpuTarget) -> list[PointerTile]:
-    """Tiles for the tuner, the most promising first. Those with eight sums or fewer allow full occupancy."""
+    """Tiles for the tuner, the most promising first. Eight sums and a short step allow full occupancy."""
     first = default(gemm, dot, target)
     if dot == FLOAT16:
         shapes, steps = [(4, 4), (3, 8), (2, 4), (2, 8), (5, 4), (3, 4), (1, 8), (1, 4)], [first.k0, _k0(gemm, 16)]
     else:
         shapes = [(4, 4), (2, 4), (5, 4), (3, 8), (2, 8), (6, 4), (4, 8), (3, 4), (1, 4), (1, 8), (4, 2)]
-        steps = [first.k0, _k0(gemm, 4), _k0(gemm, 8), _k0(gemm, 16)]
+        steps = [first.k0, _k0(gemm, 4), _k0(gemm, 8), _k0(gemm, 2), _k0(gemm, 16)]
     groups = [None, (16, 4, 1), (4, 16, 1), (8, 4, 1), (4, 4, 1)]
     choices = itertools.product(groups, dict.fromkeys(steps), shapes, (first.image, not first.image))
     return [
