@@ -139,3 +139,13 @@ def test_an_input_with_an_initializer_may_be_fed(target):
     check_feeds(session, model, feeds)
     with pytest.raises(acl.InputError, match=weights.name):
         from_file(model, target).run(None, feeds | {weights.name: zeros(*weights.dims)})
+
+
+def test_a_variant_shares_its_weights_with_the_main_model():
+    net = Net()
+    offset = net.constant(net.random(8, 1, 1))
+    model = net.model(net.Add(net.conv(net.input(1, 3, 5, 5), 3, 8, bias=False), offset))
+    model.graph.input.append(onnx.helper.make_tensor_value_info(offset, onnx.TensorProto.FLOAT, (8, 1, 1)))
+    session = acl.InferenceSession(model)
+    main, variant = (session.loaded(net.feeds | more) for more in ({}, {offset: net.random(8, 1, 1)}))
+    assert main is not variant and any(a.same_as(b) for a in main.packed_params for b in variant.packed_params)

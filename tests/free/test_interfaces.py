@@ -1,5 +1,6 @@
 """Free dimensions through the tuner, RPC and `pipeline()`."""
 
+import pytest
 import tvm
 from free.models import check_feeds, feeds_for
 from oracle import Net, assert_close, oracle
@@ -36,6 +37,8 @@ def test_the_pipeline_fuses_a_module_with_free_dimensions(target):
         builder.emit_func_output(relax.op.nn.relu(relax.op.nn.conv2d(x, relax.const(weights), padding=1)))
     kind = tvm.target.Target("opencl", "llvm") if target == "opencl" else tvm.target.Target("llvm")
     device = tvm.opencl() if target == "opencl" else tvm.cpu()
+    with pytest.raises(acl.InputError, match=r"names \['wdth'\], which no parameter has"):
+        acl.pipeline(kind, typical_sizes={"wdth": 12})(builder.get())
     executable = tvm.compile(builder.get(), kind, relax_pipeline=acl.pipeline(kind, typical_sizes={"width": 12}))
     assert "conv2d_direct" in executable.as_text() and "relu" not in executable.as_text()
     main = relax.VirtualMachine(executable, device)["main"]

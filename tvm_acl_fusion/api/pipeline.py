@@ -10,6 +10,7 @@ from tvm_acl_fusion.compiler.options import resolve_options
 from tvm_acl_fusion.compiler.parameters import PackedParameters
 from tvm_acl_fusion.compiler.passes import Compilation
 from tvm_acl_fusion.compiler.targets import TargetLike, resolve
+from tvm_acl_fusion.errors import InputError
 from tvm_acl_fusion.graph.shape_checks import ShapeProgram
 from tvm_acl_fusion.graph.workload import Stage, Workload
 from tvm_acl_fusion.records.record_file import RecordsPath
@@ -44,6 +45,7 @@ class _FoldedWeights(PackedParameters):
 def _with_our_symbols(module: tvm.IRModule, typical: Mapping[str, int]) -> tuple[tvm.IRModule, ShapeProgram | None]:
     """Replaces the symbolic dimensions of each function's parameters by symbols with a typical value."""
     module, count = module.clone(), 0
+    unknown = set(typical)
     for name, function in relax_functions(module):
         symbols: dict[tirx.Var, Expr] = {}
         for parameter in function.params:
@@ -51,9 +53,12 @@ def _with_our_symbols(module: tvm.IRModule, typical: Mapping[str, int]) -> tuple
             for axis, size in enumerate(sizes):
                 if isinstance(size, ir.Var) and size not in symbols and size not in set(function.params):
                     guess = typical.get(size.name, 224 if axis or len(sizes) == 1 else 1)
+                    unknown.discard(size.name)
                     symbols[size], count = new_symbol(f"size{count}", 0, guess).value, count + 1
         if symbols:
             module[name] = function.bind_symbolic_vars(symbols)
+    if unknown:
+        raise InputError(f"typical_sizes names {sorted(unknown)}, which no parameter has as a symbolic dimension")
     return module, ShapeProgram() if count else None
 
 

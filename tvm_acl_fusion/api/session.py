@@ -13,13 +13,11 @@ from tvm_acl_fusion.runtime.compiled import CompiledModel, is_compiled
 from tvm_acl_fusion.runtime.loaded import LoadedModel
 from tvm_acl_fusion.runtime.opencl.devices import find_device
 from tvm_acl_fusion.runtime.shape_errors import BrokenAssumption
-from tvm_acl_fusion.runtime.signature import ModelMetadata, TensorSpec
+from tvm_acl_fusion.runtime.signature import ModelMetadata, Shapes, TensorSpec
 from tvm_acl_fusion.runtime.threads import thread_count
 
 if TYPE_CHECKING:
     from tvm_acl_fusion.api import variants
-
-Shapes = Mapping[str, Sequence[int | None]]
 
 
 class InferenceSession:
@@ -87,7 +85,10 @@ class InferenceSession:
             source.keep_for_later(in_memory=main is None)
         del source, others  # frees the ONNX model before the weights are packed
         if main:
-            self._signature, self._model = main.signature, load(main)
+            self._signature, self._model = (
+                main.signature,
+                self._variants.load_main(main) if self._variants else load(main),
+            )
 
     def get_inputs(self) -> list[TensorSpec]:
         return list(self._signature.inputs)
@@ -156,7 +157,8 @@ def check_settings(
     cure = "leave that out, or compile the ONNX model again"
     if target not in (None, needs.target, "opencl" if needs.opencl else "cpu") or host is not None:
         raise InputError(f"the model is compiled for {needs.target}, not for {host or target}; {cure}")
-    if precision not in (None, compiled_in := precision_of(compiled.plan)):
+    compiled_in = precision_of(compiled.plan)
+    if precision not in (None, compiled_in) and (precision, compiled_in) != ("fp16-fast", "fp16"):
         raise InputError(f"the model is compiled in {compiled_in}, not in {precision}; {cure}")
     if records is not None or typical_shapes:
         what = "typical shapes" if typical_shapes else "records"

@@ -29,8 +29,14 @@ class Variants:
         self._source, self._load = source, load
         self.overridable = {spec.name: spec for spec in source.overridable}
         self._loaded: OrderedDict[object, LoadedModel] = OrderedDict()
+        self._main: list[LoadedModel] = []
         self._must_be_fixed: set[tuple[str, ...]] = set()  # by the initializers that are fed
         self._compiling, self._has_logged = threading.Lock(), False
+
+    def load_main(self, compiled: CompiledModel) -> LoadedModel:
+        """Loads the model with free dimensions, with which the variants share their packed weights."""
+        self._main = [self._load(compiled, [])]
+        return self._main[0]
 
     def log_once(self, cause: InputError) -> None:
         if not self._has_logged:
@@ -72,7 +78,7 @@ class Variants:
         if model is None:  # only new variants wait for the compiler
             with caller(), self._compiling:
                 if (model := self._loaded.get(key)) is None and (compiled := compile()):
-                    model = self._loaded[key] = self._load(compiled, list(self._loaded.copy().values()))
+                    model = self._loaded[key] = self._load(compiled, [*self._main, *self._loaded.copy().values()])
                 if len(self._loaded) > VARIANTS_KEPT:
                     self._loaded.popitem(last=False)
         with contextlib.suppress(KeyError):  # another thread may just have dropped it

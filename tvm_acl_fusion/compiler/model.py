@@ -20,11 +20,11 @@ from tvm_acl_fusion.compiler.report import describe
 from tvm_acl_fusion.compiler.targets import TargetLike
 from tvm_acl_fusion.errors import ModelError, reason_of
 from tvm_acl_fusion.frontend import import_model, own_precision, read_model
-from tvm_acl_fusion.frontend.reader import Shapes, overridable_inputs, signature, with_shapes
+from tvm_acl_fusion.frontend.reader import overridable_inputs, signature, with_shapes
 from tvm_acl_fusion.records.record_file import RecordsPath
 from tvm_acl_fusion.relay_patterns.blocks import data_of
 from tvm_acl_fusion.runtime.compiled import CompiledModel
-from tvm_acl_fusion.runtime.signature import Signature
+from tvm_acl_fusion.runtime.signature import Shapes, Signature
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 

@@ -14,10 +14,10 @@ from tvm_acl_fusion.frontend import sizes
 from tvm_acl_fusion.frontend.emitter import emit_module, needed_for
 from tvm_acl_fusion.frontend.importer import INTERFACE_TYPES, NeedsFixedShapes, Walk
 from tvm_acl_fusion.frontend.primitives import any_true, concat
-from tvm_acl_fusion.frontend.reader import Shapes, overridable_inputs, signature, with_shapes
+from tvm_acl_fusion.frontend.reader import overridable_inputs, signature, with_shapes
 from tvm_acl_fusion.frontend.tensor import Tensor, in_order
 from tvm_acl_fusion.graph.shape_checks import ShapeCheck, ShapeProgram
-from tvm_acl_fusion.runtime.signature import Signature, TensorSpec
+from tvm_acl_fusion.runtime.signature import Shapes, Signature, TensorSpec
 from tvm_acl_fusion.schedules.ops.dims import Dim, Size, is_symbolic
 
 _TYPICAL_SIZES = (224, 256, 320, 384, 640, 32)  # for a free dimension that is no batch; the first that fits is taken

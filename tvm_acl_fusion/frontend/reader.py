@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -14,9 +14,7 @@ from tvm_acl_fusion.errors import InputError, ModelError
 from tvm_acl_fusion.frontend import dtypes
 from tvm_acl_fusion.frontend.limits import Refusal
 from tvm_acl_fusion.frontend.sizes import checked_shape
-from tvm_acl_fusion.runtime.signature import ModelMetadata, Signature, TensorSpec
-
-Shapes = Mapping[str, Sequence[int | None]]
+from tvm_acl_fusion.runtime.signature import ModelMetadata, Shapes, Signature, TensorSpec
 
 _EXPORT_AGAIN = "it is truncated, damaged or in another format; export or download it again"
 

@@ -8,6 +8,8 @@ import numpy as np
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
 
+Shapes = Mapping[str, Sequence[int | None]]
+
 
 @dataclass(frozen=True)
 class TensorSpec:

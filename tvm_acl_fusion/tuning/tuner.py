@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 
-from tvm_acl_fusion.compiler.model import ModelSource, Shapes, compile_model, lower_model
+from tvm_acl_fusion.compiler.model import ModelSource, compile_model, lower_model
 from tvm_acl_fusion.compiler.options import Progress, quietly, resolve_options
 from tvm_acl_fusion.compiler.targets import Machine, TargetLike, is_gpu, resolve
 from tvm_acl_fusion.errors import ConnectionLost, InputError, ModelError, TargetError
@@ -19,6 +19,7 @@ from tvm_acl_fusion.records.record_file import RecordsPath, Status
 from tvm_acl_fusion.rpc.connection import Endpoint
 from tvm_acl_fusion.runtime.compiled import CompiledModel, is_compiled
 from tvm_acl_fusion.runtime.metrics import random_inputs
+from tvm_acl_fusion.runtime.signature import Shapes
 from tvm_acl_fusion.runtime.threads import thread_count
 from tvm_acl_fusion.schedules.registry import Choice
 from tvm_acl_fusion.tuning.builder import Builder, build_cache_flush
