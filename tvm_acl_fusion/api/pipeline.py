@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import tvm
+import tvm_ffi
 from tvm import ir, relax, tirx
 
 from tvm_acl_fusion.compiler import codegen
@@ -17,6 +18,8 @@ from tvm_acl_fusion.records.record_file import RecordsPath
 from tvm_acl_fusion.relay_patterns.blocks import Expr, relax_functions
 from tvm_acl_fusion.runtime.threads import caller, thread_count
 from tvm_acl_fusion.schedules.ops.dims import new_symbol
+
+tvm_ffi.register_error("InputError", InputError)  # or a pass would raise it as a RuntimeError
 
 
 class _FoldedWeights(PackedParameters):
