@@ -69,7 +69,7 @@ class MobileDepthwise(Algorithm):
         longest = 2 if width > 5 or vectors < 4 * tiles.FEWEST_THREADS else 5 if width <= 3 else 4
         spans = range(longest, max(longest - 3, 1), -1)
         m0 = min(spans, key=lambda m0: round_up(pixels, m0) + ceil_div(pixels, m0))  # each span loads the weights
-        tile = SpanTile(min(m0, pixels), n0, dot)
+        tile = SpanTile(min(m0, max(pixels, 1)), n0, dot)
         with_image = replace(tile, image=tiles.prefers_image(target, is_integer(problem)) and height * width > 1)
         return tile if self.check_config(problem, with_image, target) else with_image
 

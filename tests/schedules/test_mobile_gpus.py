@@ -59,6 +59,15 @@ def test_fp16_fast_serves_every_size():
         assert_close(session.run(None, feeds)[0], oracle(model, feeds)[0], 1e-2)
 
 
+def test_a_sum_of_any_length():
+    net = Net()
+    model = net.model(net.MatMul(net.input(5, 1, declared=[5, "k"]), net.input(1, 6, declared=["k", 6])))
+    session = acl.InferenceSession(model, MALI, typical_shapes={"x": [5, 1], "x1": [1, 6]})
+    for k in (1, 7, 2100):
+        feeds = {"x": net.random(5, k), "x1": net.random(k, 6)}
+        assert_close(session.run(None, feeds)[0], oracle(model, feeds)[0])
+
+
 def test_only_fp16_fast_has_half_sums_and_only_where_the_device_has():
     model, _ = separable_block()
     for target, precision in [(MALI, "fp16"), ("nvidia", "fp16-fast"), ("generic-gpu", "fp16-fast")]:

@@ -9,7 +9,7 @@ from tvm_acl_fusion.schedules.codegen.indexing import ceil_div, divisors, round_
 from tvm_acl_fusion.schedules.gpu.mobile import halves
 from tvm_acl_fusion.schedules.gpu.mobile.gemm import PointerTile, shares_a_pointer, source_lanes
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR
-from tvm_acl_fusion.schedules.ops.dims import known_divisor, typical
+from tvm_acl_fusion.schedules.ops.dims import is_symbolic, known_divisor, typical
 from tvm_acl_fusion.schedules.ops.dots import FLOAT16, Dot
 from tvm_acl_fusion.schedules.ops.targets import GpuTarget
 
@@ -55,7 +55,7 @@ def _shape(gemm: Contraction, dot: Dot, target: GpuTarget) -> tuple[int, int, in
     if dot == FLOAT16:  # each half sum has a float32 total beside it
         k0 = _k0(gemm, halves.LONGEST_SUM)
         return (2, 8, k0) if k0 % 2 else (4 if shares_a_pointer(gemm, 4) else 3, 4, k0)
-    is_short = known_divisor(gemm.k) == typical(gemm.k) < 2 * VECTOR
+    is_short = not is_symbolic(gemm.k) and gemm.k < 2 * VECTOR
     k0 = gemm.k if is_short else _k0(gemm, max(source_lanes(gemm, halves.LANES), VECTOR))
     if typical(gemm.n) <= 2:
         return 4, 2, k0
@@ -71,7 +71,7 @@ def _shape(gemm: Contraction, dot: Dot, target: GpuTarget) -> tuple[int, int, in
 
 def default(gemm: Contraction, dot: Dot, target: GpuTarget) -> PointerTile:
     m0, n0, k0 = _shape(gemm, dot, target)
-    m0, columns = min(m0, typical(gemm.m)), typical(gemm.groups) * ceil_div(typical(gemm.n), n0)
+    m0, columns = min(m0, max(typical(gemm.m), 1)), typical(gemm.groups) * ceil_div(typical(gemm.n), n0)
     if m0 > 2 and ceil_div(typical(gemm.m), m0) * columns < FEWEST_THREADS:
         m0 = 2
     tile = PointerTile(m0, n0, k0, _threads(gemm, m0, n0, target), dot)
