@@ -9,14 +9,14 @@ import numpy as np
 from tvm import tirx
 
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, Point, Span
-from tvm_acl_fusion.schedules.codegen.builder import Argument, MultiplyAdd, let, loop
+from tvm_acl_fusion.schedules.codegen.builder import Argument, Array, MultiplyAdd, let, loop, pragma
 from tvm_acl_fusion.schedules.codegen.contraction import Axis
 from tvm_acl_fusion.schedules.codegen.conversion import narrow
 from tvm_acl_fusion.schedules.codegen.epilogue import evaluate
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, adjacent, concatenated, filled, lanes_of, unravel
 from tvm_acl_fusion.schedules.codegen.math import PolynomialMath
 from tvm_acl_fusion.schedules.cpu import dot_intrinsics, fallback, neon
-from tvm_acl_fusion.schedules.cpu.rows import row_spans, vectors, window_rows
+from tvm_acl_fusion.schedules.cpu.rows import Band, row_spans, vectors, window_rows
 from tvm_acl_fusion.schedules.ops import Epilogue
 from tvm_acl_fusion.schedules.ops.dims import Size, to_tir
 from tvm_acl_fusion.schedules.ops.dots import BF16, Dot
@@ -31,6 +31,7 @@ class CpuCodegen(Codegen):
         self.target, self.parallel, self.lanes = target, parallel, target.lanes
         self.math = (neon.NeonMath if target.is_neon else PolynomialMath)(let)
         self.starts_from_bias = target.is_neon
+        self.band: Band | None = None  # if it is set, a conv computes only these rows of its output
 
     @classmethod
     def for_kernel(cls, target: CpuTarget, kernel: Kernel | None) -> "CpuCodegen":
@@ -45,6 +46,21 @@ class CpuCodegen(Codegen):
         inner = copy.copy(self)
         inner.parallel = False
         return inner
+
+    def within(self, band: Band) -> "CpuCodegen":
+        inner = self.serial()
+        inner.band = band
+        return inner
+
+    @contextmanager
+    def share_of(self, count: Size) -> Iterator[tuple[Array, Expr]]:
+        """Encloses what each thread runs once. Yields a variable with the first of its items, and their end."""
+        with pragma("parallel_launch_point", "") if self.parallel else nullcontext():
+            first, end = (Array.allocate(name, 1, dtype="int32") for name in ("first", "end"))
+            first[0], end[0] = tirx.convert(to_tir(count)), filled(0, 1, "int32")
+            with loop(count, "item", parallel=self.parallel) as item:
+                first[0], end[0] = tirx.min(first[0], item), tirx.convert(item + 1)
+            yield first, let(end[0], "end")
 
     def computing_in(self, dtype: str) -> "CpuCodegen":
         inner = copy.copy(self)
@@ -100,12 +116,12 @@ class CpuCodegen(Codegen):
     def spans(
         self, rows: Size, width: Axis, channels: int, m0: int, n0: int, splits: int
     ) -> Iterator[tuple[Point, Span]]:
-        parts = gcd(splits, channels)
+        (first, rows), parts = (self.band, 1) if self.band else ((0, rows), gcd(splits, channels))
         with loop(parts * rows, "item", parallel=self.parallel) as item:
             part, row = unravel(item, (parts, rows))
             for span in row_spans(width, m0):
                 for column, lanes in vectors(channels // parts, n0):
-                    yield Point(row, part * (channels // parts) + column, lanes), span
+                    yield Point(first + row, part * (channels // parts) + column, lanes), span
 
     def window_rows(self, height: Axis, output_y: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
         return ((r, y, True) for r, y in window_rows(height, output_y))

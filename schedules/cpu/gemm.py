@@ -54,7 +54,7 @@ from tvm_acl_fusion.schedules.cpu.backend import CpuCodegen
 from tvm_acl_fusion.schedules.cpu.micro_kernels import Initial, micro_kernel
 from tvm_acl_fusion.schedules.cpu.rows import row_spans, symbolic_spans, vectors, window_rows
 from tvm_acl_fusion.schedules.ops import Declined, TensorInfo
-from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, known_divisor, typical
+from tvm_acl_fusion.schedules.ops.dims import Size, is_at_least, is_symbolic, known_divisor, typical
 from tvm_acl_fusion.schedules.ops.dots import FLOAT16, FLOAT32, Dot
 from tvm_acl_fusion.schedules.ops.targets import CACHE_LINE, CpuTarget, Target
 
@@ -159,26 +159,40 @@ class _LoopNest:
 
     def _tiles_of_any_rows(self) -> None:
         """A tile is any m0 consecutive rows. For each tap, each has a pointer: into the input, or to zeros."""
-        contraction, m0 = self.contraction, self.config.m0
+        contraction = self.contraction
         rows = self.operands.indirection or contraction.row
-        for work in self._parallel_tiles(ceil_div(contraction.m, m0)):
-            for height in branch_on_tile_size(work.tile, contraction.m, m0):
-                tile, own = (
-                    self._tile(height, work),
-                    [clamped(work.tile * m0 + m, contraction.m, m0) for m in range(height)],
-                )
-                with loop(contraction.taps, "tap") as tap:
-                    readers = {m: self._reader(*rows(work.group, row, tap)) for m, row in enumerate(own)}
-                    self._multiply(tile, work, tap * contraction.k, contraction.k, readers)
-                self._finish(tile, work, own)
+        for work, own in self._rows_of_tiles():
+            tile = self._tile(len(own), work)
+            with loop(contraction.taps, "tap") as tap:
+                readers = {m: self._reader(*rows(work.group, row, tap)) for m, row in enumerate(own)}
+                self._multiply(tile, work, tap * contraction.k, contraction.k, readers)
+            self._finish(tile, work, own)
+
+    def _rows_of_tiles(self) -> Iterator[tuple[_Work, list[Expr]]]:
+        contraction, m0, band = self.contraction, self.config.m0, self.codegen.band
+        if not band:
+            for work in self._parallel_tiles(ceil_div(contraction.m, m0)):
+                for height in branch_on_tile_size(work.tile, contraction.m, m0):
+                    yield work, [clamped(work.tile * m0 + m, contraction.m, m0) for m in range(height)]
+            return
+        assert isinstance(contraction, Convolution)
+        width = contraction.width.outputs
+        first, count = let(band.first * width, "first"), band.rows * width
+        for work in self._parallel_tiles(ceil_div(count, m0)):
+            if is_at_least(width, m0):  # the last tile overlaps the one before it, so its rows stay evenly spaced
+                start = let(first + tirx.min(work.tile * m0, count - m0), "start")
+                yield work, [start + m for m in range(m0)]
+            else:
+                yield work, [first + clamped(work.tile * m0 + m, count, m0) for m in range(m0)]
 
     def _tiles_within_image_rows(self, conv: Convolution) -> None:
         """A tile is m0 pixels of one output row, read at fixed distances from one pointer. Padding is skipped."""
         height, width = conv.height, conv.width
         # Where adjacent taps read adjacent memory, one vector of a row may hold several.
         merges_taps = self.codegen.target.is_neon and conv.source.strides[2:] == (conv.k, 1) and width.dilation == 1
-        for work in self._parallel_tiles(conv.pixels[0] * height.outputs):
-            batch, output_y = unravel(work.tile, conv.pixels[:2])
+        first_row, rows = self.codegen.band or (0, conv.pixels[0] * height.outputs)
+        for work in self._parallel_tiles(rows):
+            batch, output_y = unravel(first_row + work.tile, conv.pixels[:2])
             for span, locate in self._spans(conv, work, batch):
                 pixels_by_tap = [
                     [m for m in range(span.length) if span.reads(m * width.stride + s * width.dilation)]
@@ -197,7 +211,7 @@ class _LoopNest:
                             readers = {m: reader(s * width.dilation + m * width.stride) for m in pixels}
                             self._multiply(tile, work, (r * width.kernel + s) * conv.k, length, readers)
                         first_tap += taps
-                first = work.tile * width.outputs + span.start
+                first = (first_row + work.tile) * width.outputs + span.start
                 self._finish(tile, work, [first + m for m in range(span.length)], span.writes)
 
     def _compensation_of_taps(

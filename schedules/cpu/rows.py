@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import groupby
+from typing import NamedTuple
 
 from tvm import tirx
 
@@ -10,6 +11,13 @@ from tvm_acl_fusion.schedules.codegen.builder import if_else, let, loop, when
 from tvm_acl_fusion.schedules.codegen.contraction import Axis
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, within
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic
+
+
+class Band(NamedTuple):
+    """Consecutive rows of an image, counted through the whole batch."""
+
+    first: Expr
+    rows: Size
 
 
 def span_runs(width: Axis, m0: int) -> list[tuple[int, int, int, range]]:

@@ -1,7 +1,7 @@
 """Implements `explain`."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -83,6 +83,13 @@ def _print_plan(plan: Mapping[str, Any]) -> None:
         details = _config(group["config"]), _memory(group["memory"]), ", ".join(group["nodes"])
         rows.append([group["step"], " → ".join(group["ops"]), "×".join(map(str, group["shape"])), method, *details])
     console.print_table([">step", "fused operators", "output", "method", "config", "auxiliary memory", "nodes"], rows)
+    links = defaultdict(list)
+    for group in (group for group in plan["groups"] if group.get("chain")):
+        links["yes" if group["chain"]["fused"] else "no", group["chain"]["reason"]].append(str(group["step"]))
+    if links:
+        print()
+        rows = [[*link, ", ".join(steps)] for link, steps in sorted(links.items(), reverse=True)]
+        console.print_table(["in one kernel with the step before", "why", "steps"], rows)
     if plan["unfused"]:
         print()
         rows = [[entry["step"], entry["op"], entry["reason"], ", ".join(entry["nodes"])] for entry in plan["unfused"]]

@@ -9,7 +9,7 @@ from tvm_acl_fusion.precision import precision_of
 
 def print_summary(plan: Mapping[str, Any]) -> None:
     operators = sum(len(group["ops"]) for group in plan["groups"])
-    kernels = sum(kernel["stage"] == "run" for group in plan["groups"] for kernel in group["kernels"])
+    kernels = len({x["name"] for group in plan["groups"] for x in group["kernels"] if x["stage"] == "run"})
     print(
         f"For {plan['target']} in {precision_of(plan)}: {operators} operators in {len(plan['groups'])} fused groups, "
         f"which run as {kernels} kernels; {len(plan['unfused'])} left to TVM."

@@ -8,7 +8,7 @@ from tvm_acl_fusion.compiler.passes import Compilation
 from tvm_acl_fusion.graph.fused_graph import Buffer, Fallback
 from tvm_acl_fusion.graph.workload import Memory, Unit, Workload
 from tvm_acl_fusion.relay_patterns.blocks import op_name, origins_of
-from tvm_acl_fusion.schedules.ops import typical
+from tvm_acl_fusion.schedules.ops import Declined, typical
 
 
 def _describe_fallback(step: Fallback) -> dict[str, Any]:
@@ -17,6 +17,10 @@ def _describe_fallback(step: Fallback) -> dict[str, Any]:
     if name.startswith("call_"):
         name = str(getattr(call.args[0], "name_hint", None) or getattr(call.args[0], "global_symbol", name))
     return {"op": name, "nodes": origins_of(call), "reason": step.source.reason}
+
+
+def _describe_link(declined: Declined | None) -> dict[str, Any]:
+    return {"fused": not declined, "reason": declined.reason if declined else "its input would not stay in the L2 cache"}
 
 
 def describe(compilation: Compilation) -> dict[str, Any]:
@@ -48,10 +52,11 @@ def _describe_steps(workload: Workload, groups: list[dict[str, Any]], unfused: l
         return {
             "ops": [node.op.name for node in group.nodes],
             "nodes": list(dict.fromkeys(name for node in group.nodes for name in node.origins)),
-            "shape": list(map(typical, tensors[group.outputs[0]].info.shape)),
+            "shape": list(map(typical, graph.tensors[group.outputs[0]].shape)),
             "method": group.method,
             "config": group.choice and group.choice.fields(workload.target),
             "tuned": group.tuned,
+            "chain": _describe_link(workload.links[index]) if index in workload.links else None,
             "kernels": [{"name": unit.id, "stage": unit.stage, "flops": unit.kernel.flops} for unit in units[index]],
             "memory": [
                 {"name": tensor.name, "bytes": tensor.size, "alignment": tensor.alignment, "lifetime": tensor.lifetime}

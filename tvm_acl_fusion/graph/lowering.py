@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tvm_acl_fusion.errors import GraphError
+from tvm_acl_fusion.graph.chains import merge_chains
 from tvm_acl_fusion.graph.epilogue import lower_epilogue
 from tvm_acl_fusion.graph.fused_graph import Fallback, FusedGraph
 from tvm_acl_fusion.graph.lookup import split_at_lookup
@@ -40,13 +41,14 @@ def lower(graph: FusedGraph, target: Target) -> Workload:
     is_quantized = [group.is_quantized(graph.tensors) for group in graph.groups]
 
     def add(stage: Stage, kernel: Kernel, inputs: tuple[str, ...], outputs: tuple[str, ...], group: int) -> None:
-        kernel, scalars = extract_scalars(kernel) if is_quantized[group] else (kernel, ())
+        units.append(Unit("", stage, kernel, inputs, outputs, (group,)))
+
+    def with_arguments(unit: Unit) -> Unit:
+        takes_scales = any(is_quantized[group] for group in (unit.groups if unit.stage is Stage.RUN else unit.groups[:1]))
+        kernel, scalars = extract_scalars(unit.kernel) if takes_scales else (unit.kernel, ())
         kernel, sizes = extract_sizes(kernel)
-        arguments = (*scalars, *sizes)
-        units.append(
-            Unit(f"{kernel.name}.{launches[kernel.name]}", stage, kernel, inputs, outputs, (group,), arguments)
-        )
         launches[kernel.name] += 1
+        return replace(unit, id=f"{kernel.name}.{launches[kernel.name] - 1}", kernel=kernel, scalars=(*scalars, *sizes))
 
     def add_auxiliary(kernel: Kernel, inputs: tuple[str, ...], group: int) -> str:
         if (index := prepared.get((kernel, inputs))) is not None:  # layers that share weights pack them once
@@ -76,8 +78,10 @@ def lower(graph: FusedGraph, target: Target) -> Workload:
         if lookup:
             kernel, inputs = lookup[1], (add_auxiliary(kernel, inputs, index), add_auxiliary(lookup[0], (), index))
         add(Stage.RUN, kernel, inputs, group.outputs, index)
+    merged, links = merge_chains(units, graph, target)
+    units = list(map(with_arguments, merged))
     tensors = _describe_tensors(units, infos, graph.tensors, weights)
-    return Workload(target, tuple(graph.groups), tensors, tuple(units), graph)
+    return Workload(target, tuple(graph.groups), tensors, tuple(units), graph, links)
 
 
 def _describe_tensors(

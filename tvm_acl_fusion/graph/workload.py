@@ -1,11 +1,12 @@
 """A workload: the tensors and kernels that operator graphs lower to for one target. It is plain data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from tvm_acl_fusion.graph.fused_graph import FusedGraph
 from tvm_acl_fusion.graph.operator_graph import OperatorGraph
-from tvm_acl_fusion.schedules.ops import TensorInfo
+from tvm_acl_fusion.schedules.ops import Declined, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
 from tvm_acl_fusion.schedules.ops.targets import Target
@@ -65,6 +66,8 @@ class Workload:
     tensors: tuple[WorkloadTensor, ...]
     units: tuple[Unit, ...]  # in topological order
     graph: FusedGraph = field(compare=False, repr=False)  # that it was lowered from
+    # For each group that could join the kernel before it in a chain: why it did not, or None.
+    links: Mapping[int, Declined | None] = field(compare=False, repr=False)
 
     @property
     def auxiliary_memory(self) -> tuple[WorkloadTensor, ...]:

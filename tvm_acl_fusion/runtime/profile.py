@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -41,16 +41,19 @@ def profile(model: LoadedModel, feeds: Mapping[str, Any], runs: int = 20) -> lis
     else:
         samples = _trace_cpu(executor.new_context().vm, arguments, runs)
 
-    known = {kernel["name"]: (group, kernel) for group in model.plan["groups"] for kernel in group["kernels"]}
+    nodes, flops = defaultdict(list), Counter[str]()
+    for group in model.plan["groups"]:
+        for kernel in group["kernels"]:  # a chain is a kernel of each of its groups
+            nodes[kernel["name"]] += group["nodes"]
+            flops[kernel["name"]] = kernel["flops"]
     launched: Counter[str] = Counter()
     times = []
     for position, (name, _, _) in enumerate(samples[0]):
         unit = f"{name}.{launched[name]}"
         launched[name] += 1
-        group, kernel = known.get(unit, ({"nodes": ()}, {"flops": 0}))
         start = statistics.median(run[position][1] - run[0][1] for run in samples) / 1e9
         seconds = statistics.median(run[position][2] - run[position][1] for run in samples) / 1e9
-        times.append(KernelTime(unit, tuple(group["nodes"]), start, seconds, kernel["flops"]))
+        times.append(KernelTime(unit, tuple(nodes[unit]), start, seconds, flops[unit]))
     return times
 
 

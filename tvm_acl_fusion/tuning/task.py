@@ -1,6 +1,7 @@
 """Extracts a model's tuning tasks: one for each distinct conv or matmul, with its search space and test inputs."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -151,7 +152,9 @@ def extract_tasks(regions: Sequence[Workload], records: Mapping[str, list[Record
 
 
 def task_seconds(tasks: Sequence[TuningTask], plan: Mapping[str, Any], times: Iterable[KernelTime]) -> list[float]:
-    """Returns each task's time in a profile: the sum over the kernels of its groups."""
+    """Returns each task's time in a profile: the sum over the kernels of its groups, which share a chain equally."""
     seconds = {kernel.id: kernel.seconds for kernel in times}
-    by_group = [sum(seconds.get(kernel["name"], 0) for kernel in group["kernels"]) for group in plan["groups"]]
+    names = [[kernel["name"] for kernel in group["kernels"]] for group in plan["groups"]]
+    sharers = Counter(name for own in names for name in own)
+    by_group = [sum(seconds.get(name, 0) / sharers[name] for name in own) for own in names]
     return [sum(by_group[index] for index in task.groups) for task in tasks]

@@ -1,0 +1,194 @@
+"""Several layers in one kernel on a CPU, band by band, so that the tensors between them never leave a core's cache.
+
+for thread:
+    for band of its rows of the last layer's output:
+        for layer:  compute the rows that the next layer needs, and that the band before did not leave
+
+Each layer keeps its own emitter, which sees a band's scratch memory as if it were part of the whole tensor.
+"""
+
+import inspect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tvm import ir, tirx
+
+from tvm_acl_fusion.schedules.algorithms.base import tir_kernel
+from tvm_acl_fusion.schedules.algorithms.depthwise import depthwise
+from tvm_acl_fusion.schedules.algorithms.depthwise_neon import integer_depthwise
+from tvm_acl_fusion.schedules.algorithms.elementwise import elementwise
+from tvm_acl_fusion.schedules.algorithms.gemm import implicit_gemm
+from tvm_acl_fusion.schedules.codegen.backend import EpilogueWriter
+from tvm_acl_fusion.schedules.codegen.builder import (
+    Argument,
+    Array,
+    let,
+    loop,
+    pragma,
+    run,
+    scratch,
+    when,
+    while_loop,
+)
+from tvm_acl_fusion.schedules.codegen.contraction import Axis, window_axes
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, adjacent, as_size, filled
+from tvm_acl_fusion.schedules.cpu.backend import CpuCodegen
+from tvm_acl_fusion.schedules.cpu.rows import Band, vectors
+from tvm_acl_fusion.schedules.ops import Conv2d, Epilogue, TensorInfo
+from tvm_acl_fusion.schedules.ops.dims import to_tir, typical
+from tvm_acl_fusion.schedules.ops.kernel import Kernel
+from tvm_acl_fusion.schedules.ops.targets import CACHE_LINE, CpuTarget
+
+# LLVM must not know that the pointer is outside its allocation, nor move accesses from one layer to another.
+_HELPERS = """
+define ptr @moved_back(ptr %pointer, i32 %count, i32 %size) {
+  %rows = sext i32 %count to i64
+  %row = sext i32 %size to i64
+  %bytes = mul i64 %rows, %row
+  %address = ptrtoint ptr %pointer to i64
+  %moved = sub i64 %address, %bytes
+  %unknown = call ptr asm sideeffect "", "=r,0,~{memory}"(i64 %moved)
+  ret ptr %unknown
+}
+define void @compiler_barrier() {
+  call void asm sideeffect "", "~{memory}"()
+  ret void
+}
+"""
+
+
+def can_join(kernel: Kernel) -> bool:
+    """Whether the kernel can compute a band of its output's rows."""
+    if kernel.emitter is implicit_gemm:
+        return isinstance(kernel.problem.op, Conv2d) and "zero_row" not in dict(kernel.operands)
+    return kernel.emitter in (depthwise, integer_depthwise) or (
+        kernel.emitter is elementwise and len(kernel.problem.output.shape) == 4
+    )
+
+
+def halo(kernel: Kernel) -> int:
+    """The input rows that two adjacent bands of this layer share."""
+    height = window_axes(kernel.problem)[0]
+    return max(_reach(height, 1) - height.stride, 0)
+
+
+def _reach(height: Axis, rows: int) -> int:
+    return (rows - 1) * height.stride + (height.kernel - 1) * height.dilation + 1
+
+
+def _held_rows(layers: Sequence[Kernel], rows: int) -> list[int]:
+    """For a band of so many rows, the most rows that each layer computes or that the next one reads."""
+    held = [rows]
+    for layer in reversed(layers[1:]):
+        held.insert(0, _reach(window_axes(layer.problem)[0], held[0]))
+    return held
+
+
+def _row_bytes(tensor: TensorInfo) -> int:
+    return tensor.nbytes // max(typical(math.prod(tensor.shape[:2])), 1)
+
+
+def scratch_bytes(layers: Sequence[Kernel], rows: int) -> int:
+    pairs = zip(layers[:-1], _held_rows(layers, rows), strict=False)
+    return sum(held * _row_bytes(layer.epilogue.outputs[0]) for layer, held in pairs)
+
+
+def chained(layers: Sequence[Kernel], target: CpuTarget) -> Kernel:
+    """One kernel for these, of which each but the first reads the output of the one before as its first operand."""
+    heights = range(1, typical(layers[-1].problem.output.shape[1]) + 1)
+    rows = max((x for x in heights if scratch_bytes(layers, x) <= target.core.l2_bytes * float(__import__("os").environ.get("BAND",.25))), default=1)
+    infos = [info for nth, layer in enumerate(layers) for info in _outer_inputs(layer, nth)]
+    operands = tuple((f"operand{nth}", info) for nth, info in enumerate(infos))
+    label, last = "_".join(layer.label.removesuffix("_conv2d").removeprefix("conv2d_") for layer in layers), layers[-1]
+    flops = sum(layer.flops for layer in layers)
+    return Kernel(f"chain_{label}", chain, last.problem, operands, Epilogue(last.epilogue.outputs), (rows, *layers), flops)
+
+
+def _outer_inputs(layer: Kernel, nth: int) -> tuple[TensorInfo, ...]:
+    return layer.arguments[nth > 0 : -len(layer.epilogue.outputs)]
+
+
+class _Pointer(NamedTuple):
+    data: Expr
+
+
+@dataclass
+class _Window:
+    """A thread's scratch memory for some consecutive rows of the tensor between two layers."""
+
+    info: TensorInfo
+    memory: Argument
+    bounds: Array  # the first row that it holds, and the end
+
+    def slide(self, first: Expr, end: Expr, keeps_rows: bool) -> Expr:
+        """Makes it start at this row. Returns the first row that is still to be computed."""
+        if not keeps_rows:
+            return first
+        row, kept = math.prod(self.info.shape[2:]), let(tirx.max(self.bounds[1] - first, 0), "kept")
+        distance = let((first - self.bounds[0]) * row, "distance")
+        length = as_size(let(kept * row, "length"), typical(row))
+        for i, lanes in vectors(length, 4 * CACHE_LINE // replace(self.info, shape=()).nbytes):
+            self.memory[adjacent(i, lanes)] = self.memory[adjacent(distance + i, lanes)]
+        self.bounds[0], self.bounds[1] = first, end
+        return let(first + kept, "missing")
+
+    def as_tensor(self, first: Expr) -> Argument:
+        """The whole tensor, as if its row `first` were at the start of the scratch memory."""
+        start = self.memory.address(0)
+        row_bytes = to_tir(math.prod(self.info.shape[2:]) * replace(self.info, shape=()).nbytes)
+        operands = [ir.StringImm("moved_back"), start, first, tirx.convert(row_bytes)]
+        return Argument("band", _Pointer(let(ir.Call("tirx.call_extern", operands, ret_ty=start.ty), "moved")), self.info)
+
+
+def _emit_layer(layer: Kernel, codegen: CpuCodegen, inputs: Sequence[Argument], outputs: Sequence[Argument]) -> None:
+    operands = dict(zip(dict(layer.operands), inputs, strict=False))
+    writer = EpilogueWriter(codegen, layer.epilogue, inputs[len(operands) :], outputs)
+    run(tirx.call_extern("void", "compiler_barrier"))
+    if layer.emitter is elementwise:
+        assert codegen.band
+        width, channels = layer.problem.output.shape[2:]
+        for pixel, column, lanes, _ in codegen.points(codegen.band.rows * width, [channels]):
+            writer.write(codegen.band.first * width + pixel, column, filled(0, lanes), lanes)
+    else:
+        with codegen.definitions(layer):
+            inspect.unwrap(layer.emitter)(layer, codegen, writer, **operands)
+    run(tirx.call_extern("void", "compiler_barrier"))
+
+
+@tir_kernel
+def chain(kernel: Kernel, codegen: CpuCodegen, writer: EpilogueWriter, **operands: Argument) -> None:
+    """Rows are counted through the whole batch. A band lies within one image."""
+    rows, *layers = kernel.config
+    remaining, held = iter(operands.values()), _held_rows(layers, rows)
+    inputs = [[next(remaining) for _ in _outer_inputs(layer, nth)] for nth, layer in enumerate(layers)]
+    batch, height = kernel.problem.output.shape[:2]
+
+    def compute(nth: int, image: Expr, top: Expr, bottom: Expr, outputs: Sequence[Argument]) -> None:
+        layer, source = layers[nth], []
+        with when(top < bottom):
+            if nth:
+                axis, window = window_axes(layer.problem)[0], windows[nth - 1]
+                start = let(image * axis.size, "start")
+                first = let(start + tirx.min(tirx.max(axis.source(top, 0), 0), axis.size), "first")
+                end = let(start + tirx.min(tirx.max(axis.source(bottom - 1, axis.kernel - 1) + 1, 0), axis.size), "end")
+                missing, tensor = window.slide(first, end, halo(layer) > 0), window.as_tensor(first)
+                compute(nth - 1, image, let(missing - start, "top"), let(end - start, "bottom"), [tensor])
+                source = [tensor.seen_as(layer.operands[0][1])]
+            count = as_size(let(bottom - top, "rows"), held[nth])
+            band = Band(let(image * layer.problem.output.shape[1] + top, "band"), count)
+            _emit_layer(layer, codegen.within(band), [*source, *inputs[nth]], outputs)
+
+    with pragma("import_llvm", _HELPERS), codegen.share_of(batch * height) as (next_row, end_row):
+        windows = []
+        for layer, count in zip(layers[:-1], held, strict=False):
+            info, bounds = layer.epilogue.outputs[0], Array.allocate("bounds", 2, dtype="int32")
+            bounds[0] = bounds[1] = filled(0, 1, "int32")
+            windows.append(_Window(info, scratch("window", replace(info, shape=(count, *info.shape[2:]))), bounds))
+        with while_loop(next_row[0] < end_row):
+            image = let(tirx.truncdiv(next_row[0], to_tir(height)), "image")
+            top = let(next_row[0] - image * height, "top")
+            bottom = let(tirx.min(top + tirx.min(end_row - next_row[0], rows), height), "bottom")
+            compute(len(layers) - 1, image, top, bottom, writer.outputs)
+            next_row[0] = image * height + bottom
