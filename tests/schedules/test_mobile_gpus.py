@@ -18,6 +18,7 @@ from tvm_acl_fusion.compiler.targets import gpu_for
 from tvm_acl_fusion.hardware.description import Device
 from tvm_acl_fusion.schedules.ops.dots import FLOAT16
 from tvm_acl_fusion.schedules.registry import parse_choice, search_space
+from tvm_acl_fusion.tuning.task import extract_tasks
 
 ALL_CASES = [sys.executable, Path(__file__).parents[1] / "mobile_kernels.py"]
 
@@ -113,6 +114,18 @@ def test_the_tuner_searches_images_half_arithmetic_and_small_tiles(groups):
         assert parse_choice(problem, choice.algorithm.method, given, built.target) == choice
     without_images = replace(built.target, has_images=False)
     assert not any(choice.fields(without_images)["image"] for choice in search_space(problem, without_images))
+
+
+def test_the_tuner_lets_half_sums_of_another_length_round_differently():
+    net = Net()
+    model = net.model(net.conv(net.conv(net.input(1, 4, 4, 4), 4, 64, kernel=1), 64, 8, kernel=1))
+    task = extract_tasks([lowered(model, MALI, "fp16-fast")], {})[1]
+    limits = {
+        (x.config.k0, task.tolerance(x, "fp16-fast"))
+        for x in task.space
+        if x.config.dot == FLOAT16 and x.algorithm.method == "gemm"
+    }
+    assert limits == {(32, 1e-4), (16, 5e-2)}
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from tvm_acl_fusion.runtime.profile import KernelTime
 from tvm_acl_fusion.schedules.codegen.contraction import contraction_of
 from tvm_acl_fusion.schedules.ops import TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import typical
+from tvm_acl_fusion.schedules.ops.dots import FLOAT16
 from tvm_acl_fusion.schedules.ops.kernel import Problem
 from tvm_acl_fusion.schedules.ops.targets import Target
 from tvm_acl_fusion.schedules.registry import Choice, search_space
@@ -110,9 +111,14 @@ class TuningTask:
         gemm = contraction_of(self.problem)
         return replace(operand, scale=1 / math.sqrt(typical(gemm.taps * gemm.k))) if is_weights else operand
 
+    def _arithmetic(self, choice: Choice) -> tuple[object, ...]:
+        """What decides a choice's rounding. On a GPU, k0 is the number of products in a sum of halves."""
+        fields = choice.fields(self.target)
+        return choice.algorithm.method, fields["dot"], fields["dot"] == FLOAT16.name and fields.get("k0")
+
     def tolerance(self, choice: Choice, precision: str) -> float:
         """Returns how far a choice's outputs may be from the default's, beyond one ULP of their type."""
-        is_alike = len({(x.algorithm.method, x.fields(self.target)["dot"]) for x in (choice, self.default)}) == 1
+        is_alike = self._arithmetic(choice) == self._arithmetic(self.default)
         limit = LIMITS["fp32" if is_alike else precision]
         rounds = any(node.op.name in ("round", "quantize") for node in self.group.nodes)
         # One quantisation step may reach the output scaled, or as a float.
