@@ -1,6 +1,7 @@
 """Finds the OpenCL devices of this machine."""
 
 import functools
+from typing import Any
 
 import tvm
 
@@ -36,9 +37,10 @@ def list_devices() -> list[Device]:
     for index, (platform, kind, capability, vendor, *abilities) in enumerate(rows):
         device = tvm.opencl(index)
         limits = device.multi_processor_count, device.max_threads_per_block, device.max_shared_memory_per_block
-        has_float64, has_halves, has_images, shares_memory = (x == "1" for x in abilities)
-        details = int(capability), str(vendor), has_float64, has_halves, has_images, shares_memory
-        devices.append(Device(index, str(device.device_name), str(platform), str(kind), *limits, *details))
+        names = "has_float64", "has_half_arithmetic", "has_images", "shares_host_memory"
+        details: dict[str, Any] = {name: text == "1" for name, text in zip(names, abilities, strict=True)}
+        details |= {"capability": int(capability), "vendor": str(vendor)}
+        devices.append(Device(index, str(device.device_name), str(platform), str(kind), *limits, **details))
     return devices
 
 
