@@ -55,7 +55,8 @@ class CpuCodegen(Codegen):
     @contextmanager
     def share_of(self, count: Size) -> Iterator[tuple[Array, Expr]]:
         """Encloses what each thread runs once. Yields a variable with the first of its items, and their end."""
-        with pragma("parallel_launch_point", "") if self.parallel else nullcontext():
+        is_shared = self.parallel and count != 1
+        with pragma("parallel_launch_point", "") if is_shared else nullcontext():
             first, end = (Array.allocate(name, 1, dtype="int32") for name in ("first", "end"))
             first[0], end[0] = tirx.convert(to_tir(count)), filled(0, 1, "int32")
             with loop(count, "item", parallel=self.parallel) as item:
