@@ -64,8 +64,10 @@ def _mirrored(row: Sequence[float]) -> list[float]:
     return [-c if i % 2 else c for i, c in enumerate(row)]
 
 
-def multiply(matrix: Matrix, values: Sequence[Expr], combine: Combine) -> list[Expr]:
-    """matrix × values. The points p and −p share their even and their odd terms, which saves a third of the work."""
+def multiply(matrix: Matrix, values: Sequence[Expr], combine: Combine, shares_terms: bool = True) -> list[Expr]:
+    """matrix × values. The points p and −p may share their even and odd terms, which saves a third of the work."""
+    if not shares_terms:
+        return [combine(row, values) for row in matrix]
     rows, values = [list(row) for row in matrix], list(values)
     for j, k in itertools.combinations(range(len(values)), 2):
         if (column := [row[j] for row in rows]) != (other := [row[k] for row in rows]) == _mirrored(column):

@@ -101,7 +101,9 @@ def winograd_plain_gemm(
                         [codegen.load(weights, first + (3 * r + s) * channels * lanes, lanes) for r in range(3)]
                         for s in range(3)
                     ]
-                    transformed = multiply(matrix, [combine(row, column) for column in taps], combine)
+                    transformed = multiply(
+                        matrix, [combine(row, column) for column in taps], combine, codegen.shares_terms
+                    )
                     for j, weight in enumerate(transformed):
                         for m, value in enumerate(inputs(i * side + j, group, own, k)):
                             if (i * side + j, m) not in config.unused:

@@ -79,11 +79,15 @@ def wrapping_definitions(codegen: Codegen, in_integers: bool) -> AbstractContext
     return dot_intrinsics.wrapping_definitions(codegen.lanes) if in_integers else nullcontext()
 
 
-def _transform(matrix: Matrix, elements: Iterable[Sequence[Expr]], combine: Combine) -> Iterator[tuple[int, int, Expr]]:
+def _transform(
+    matrix: Matrix, elements: Iterable[Sequence[Expr]], combine: Combine, codegen: Codegen
+) -> Iterator[tuple[int, int, Expr]]:
     """Yields each (i, j, value) of  matrix × elements × matrixᵀ."""
-    transformed_rows = [multiply(matrix, [let(load) for load in loads], combine) for loads in elements]
+    transformed_rows = [
+        multiply(matrix, [let(load) for load in loads], combine, codegen.shares_terms) for loads in elements
+    ]
     for j, column in enumerate(zip(*transformed_rows, strict=True)):
-        for i, value in enumerate(multiply(matrix, column, combine)):
+        for i, value in enumerate(multiply(matrix, column, combine, codegen.shares_terms)):
             yield i, j, value
 
 
@@ -104,7 +108,9 @@ def winograd_weights(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, w
             elements = [
                 [guarded(exists, numbers.read_weights(x, weights.info, codegen.math)) for x in line] for line in stored
             ]
-            for i, j, value in _transform(numbers.weights, elements, numbers.combiner(numbers.weights, codegen.math)):
+            for i, j, value in _transform(
+                numbers.weights, elements, numbers.combiner(numbers.weights, codegen.math), codegen
+            ):
                 offset = (i * (size + 2) + j) * packed.info.strides[0] + row * width + column
                 codegen.store(packed, offset, numbers.k_packed(value))
 
@@ -144,7 +150,7 @@ def emit_input_transform(
             origin = let(pixel_offset(image, batch, *corner) + column * (numbers.pack * image.strides[3]), "origin")
             energies: list[Expr] = []
             combine = numbers.combiner(numbers.inputs, codegen.math)
-            for i, j, value in _transform(numbers.inputs, pixels(origin, exist, lanes, energies), combine):
+            for i, j, value in _transform(numbers.inputs, pixels(origin, exist, lanes, energies), combine, codegen):
                 codegen.store(tiles, point_offset(tiles, i * len(side) + j, row) + column, numbers.k_packed(value))
             if detector:
                 with when(tirx.Not(opaque(detector.is_safe(energies)))):
@@ -169,7 +175,7 @@ def emit_output_transform(
         offsets = [[point_offset(products, i * len(side) + j, row) + column for j in side] for i in side]
         elements = [[numbers.rescaled(i, j, codegen.fetch(products, offsets[i][j], lanes)) for j in side] for i in side]
         results: Iterable[tuple[int, int, Expr]] = _transform(
-            numbers.outputs, elements, numbers.product_combiner(codegen.math)
+            numbers.outputs, elements, numbers.product_combiner(codegen.math), codegen
         )
         if source and plain_weights:
             tile = Accumulators(size * size, 1, lanes, MultiplyAdd(numbers.dtype))

@@ -54,6 +54,7 @@ class Codegen(ABC):
 
     math: Math
     lanes: int  # float32 values in the widest load
+    shares_terms = False  # whether Winograd's transforms gain from fewer operations in longer chains
     starts_from_bias = False  # whether loading a bias into the accumulators is cheaper than adding it afterwards
 
     @abstractmethod

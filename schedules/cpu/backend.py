@@ -30,7 +30,7 @@ class CpuCodegen(Codegen):
     def __init__(self, target: CpuTarget, parallel: bool) -> None:
         self.target, self.parallel, self.lanes = target, parallel, target.lanes
         self.math = (neon.NeonMath if target.is_neon else PolynomialMath)(let)
-        self.starts_from_bias = target.is_neon
+        self.starts_from_bias = self.shares_terms = target.is_neon
 
     @classmethod
     def for_kernel(cls, target: CpuTarget, kernel: Kernel | None) -> "CpuCodegen":

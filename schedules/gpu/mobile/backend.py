@@ -13,6 +13,8 @@ _REGISTERS_FOR_VALUES = 40  # of a Mali thread's 64; addresses and the operands 
 
 
 class MobileCodegen(GpuCodegen):
+    shares_terms = True
+
     def _load(self, tensor: Argument, offset: Expr, lanes: int) -> Expr:
         if tensor.info.dtype not in VECTOR_TYPES:
             return super()._load(tensor, offset, lanes)
