@@ -9,8 +9,8 @@ Each layer keeps its own emitter, which sees a band's scratch memory as if it we
 
 import inspect
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tvm import ir, tirx
@@ -25,7 +25,6 @@ from tvm_acl_fusion.schedules.codegen.builder import (
     Argument,
     Array,
     let,
-    loop,
     pragma,
     run,
     scratch,
@@ -33,13 +32,13 @@ from tvm_acl_fusion.schedules.codegen.builder import (
     while_loop,
 )
 from tvm_acl_fusion.schedules.codegen.contraction import Axis, window_axes
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, adjacent, as_size, filled
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, as_size, filled
 from tvm_acl_fusion.schedules.cpu.backend import CpuCodegen
-from tvm_acl_fusion.schedules.cpu.rows import Band, vectors
+from tvm_acl_fusion.schedules.cpu.rows import Band
 from tvm_acl_fusion.schedules.ops import Conv2d, Epilogue, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import to_tir, typical
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
-from tvm_acl_fusion.schedules.ops.targets import CACHE_LINE, CpuTarget
+from tvm_acl_fusion.schedules.ops.targets import CpuTarget
 
 # LLVM must not know that the pointer is outside its allocation, nor move accesses from one layer to another.
 _HELPERS = """
@@ -98,12 +97,21 @@ def scratch_bytes(layers: Sequence[Kernel], rows: int) -> int:
 def chained(layers: Sequence[Kernel], target: CpuTarget) -> Kernel:
     """One kernel for these, of which each but the first reads the output of the one before as its first operand."""
     heights = range(1, typical(layers[-1].problem.output.shape[1]) + 1)
-    rows = max((x for x in heights if scratch_bytes(layers, x) <= target.core.l2_bytes * float(__import__("os").environ.get("BAND",.5))), default=1)
+    rows = max(
+        (
+            x
+            for x in heights
+            if scratch_bytes(layers, x) <= target.core.l2_bytes * float(__import__("os").environ.get("BAND", 0.5))
+        ),
+        default=1,
+    )
     infos = [info for nth, layer in enumerate(layers) for info in _outer_inputs(layer, nth)]
     operands = tuple((f"operand{nth}", info) for nth, info in enumerate(infos))
     label, last = "_".join(layer.label.removesuffix("_conv2d").removeprefix("conv2d_") for layer in layers), layers[-1]
     flops = sum(layer.flops for layer in layers)
-    return Kernel(f"chain_{label}", chain, last.problem, operands, Epilogue(last.epilogue.outputs), (rows, *layers), flops)
+    return Kernel(
+        f"chain_{label}", chain, last.problem, operands, Epilogue(last.epilogue.outputs), (rows, *layers), flops
+    )
 
 
 def _outer_inputs(layer: Kernel, nth: int) -> tuple[TensorInfo, ...]:
@@ -114,32 +122,40 @@ class _Pointer(NamedTuple):
     data: Expr
 
 
-@dataclass
-class _Window:
-    """A thread's scratch memory for some consecutive rows of the tensor between two layers."""
+class _Rows:
+    """A thread's scratch memory for some consecutive rows of the tensor between two layers.
 
-    info: TensorInfo
-    memory: Argument
-    bounds: Array  # the first row that it holds, and the end
+    Where bands share a halo, it is a ring buffer, so that the rows which the next band needs stay where they are.
+    """
 
-    def slide(self, first: Expr, end: Expr, keeps_rows: bool) -> Expr:
-        """Makes it start at this row. Returns the first row that is still to be computed."""
-        if not keeps_rows:
-            return first
-        row, kept = math.prod(self.info.shape[2:]), let(tirx.max(self.bounds[1] - first, 0), "kept")
-        distance = let((first - self.bounds[0]) * row, "distance")
-        length = as_size(let(kept * row, "length"), typical(row))
-        for i, lanes in vectors(length, 4 * CACHE_LINE // replace(self.info, shape=()).nbytes):
-            self.memory[adjacent(i, lanes)] = self.memory[adjacent(distance + i, lanes)]
-        self.bounds[0], self.bounds[1] = first, end
-        return let(first + kept, "missing")
+    def __init__(self, info: TensorInfo, count: int, is_ring: bool) -> None:
+        self._info, self.ring = info, count if is_ring else 0
+        self._memory = scratch("rows", replace(info, shape=(count, *info.shape[2:])))
+        self._computed = Array.allocate("computed", 1, dtype="int32")  # the end of the rows that it holds
+        self._computed[0] = filled(0, 1, "int32")
 
-    def as_tensor(self, first: Expr) -> Argument:
+    def missing(self, first: Expr, end: Expr) -> Iterator[tuple[Expr, Expr, Argument]]:
+        """Emits a loop over the runs of these rows that it lacks. Yields their bounds, and where to write them."""
+        if not self.ring:
+            yield first, end, self._as_tensor(first)
+            return
+        self._computed[0] = tirx.max(self._computed[0], first)
+        with while_loop(self._computed[0] < end):
+            start = let(self._computed[0], "start")
+            lap = let(start - tirx.truncmod(start, self.ring), "lap")
+            self._computed[0] = stop = let(tirx.min(end, lap + self.ring), "stop")
+            yield start, stop, self._as_tensor(lap)
+
+    def to_read(self, first: Expr) -> Argument:
+        return self._as_tensor(filled(0, 1, "int32") if self.ring else first)
+
+    def _as_tensor(self, first: Expr) -> Argument:
         """The whole tensor, as if its row `first` were at the start of the scratch memory."""
-        start = self.memory.address(0)
-        row_bytes = to_tir(math.prod(self.info.shape[2:]) * replace(self.info, shape=()).nbytes)
+        start = self._memory.address(0)
+        row_bytes = to_tir(math.prod(self._info.shape[2:]) * replace(self._info, shape=()).nbytes)
         operands = [ir.StringImm("moved_back"), start, first, tirx.convert(row_bytes)]
-        return Argument("band", _Pointer(let(ir.Call("tirx.call_extern", operands, ret_ty=start.ty), "moved")), self.info)
+        pointer = let(ir.Call("tirx.call_extern", operands, ret_ty=start.ty), "moved")
+        return Argument("band", _Pointer(pointer), self._info)
 
 
 def _emit_layer(layer: Kernel, codegen: CpuCodegen, inputs: Sequence[Argument], outputs: Sequence[Argument]) -> None:
@@ -166,26 +182,27 @@ def chain(kernel: Kernel, codegen: CpuCodegen, writer: EpilogueWriter, **operand
     batch, height = kernel.problem.output.shape[:2]
 
     def compute(nth: int, image: Expr, top: Expr, bottom: Expr, outputs: Sequence[Argument]) -> None:
-        layer, source = layers[nth], []
+        layer, source, ring = layers[nth], [], 0
         with when(top < bottom):
             if nth:
-                axis, window = window_axes(layer.problem)[0], windows[nth - 1]
-                start = let(image * axis.size, "start")
-                first = let(start + tirx.min(tirx.max(axis.source(top, 0), 0), axis.size), "first")
-                end = let(start + tirx.min(tirx.max(axis.source(bottom - 1, axis.kernel - 1) + 1, 0), axis.size), "end")
-                missing, tensor = window.slide(first, end, halo(layer) > 0), window.as_tensor(first)
-                compute(nth - 1, image, let(missing - start, "top"), let(end - start, "bottom"), [tensor])
-                source = [tensor.seen_as(layer.operands[0][1])]
+                axis, between = window_axes(layer.problem)[0], scratches[nth - 1]
+                origin, reach = (
+                    let(image * axis.size, "origin"),
+                    (axis.source(top, 0), axis.source(bottom - 1, axis.kernel - 1) + 1),
+                )
+                first, end = (let(origin + tirx.min(tirx.max(y, 0), axis.size), "row") for y in reach)
+                for start, stop, tensor in between.missing(first, end):
+                    compute(nth - 1, image, let(start - origin, "top"), let(stop - origin, "bottom"), [tensor])
+                source, ring = [between.to_read(first).seen_as(layer.operands[0][1])], between.ring
             count = as_size(let(bottom - top, "rows"), held[nth])
-            band = Band(let(image * layer.problem.output.shape[1] + top, "band"), count)
+            band = Band(let(image * layer.problem.output.shape[1] + top, "band"), count, ring)
             _emit_layer(layer, codegen.within(band), [*source, *inputs[nth]], outputs)
 
     with pragma("import_llvm", _HELPERS), codegen.share_of(batch * height) as (next_row, end_row):
-        windows = []
-        for layer, count in zip(layers[:-1], held, strict=False):
-            info, bounds = layer.epilogue.outputs[0], Array.allocate("bounds", 2, dtype="int32")
-            bounds[0] = bounds[1] = filled(0, 1, "int32")
-            windows.append(_Window(info, scratch("window", replace(info, shape=(count, *info.shape[2:]))), bounds))
+        scratches = [
+            _Rows(layer.epilogue.outputs[0], count, halo(reader) > 0)
+            for layer, reader, count in zip(layers, layers[1:], held, strict=False)
+        ]
         with while_loop(next_row[0] < end_row):
             image = let(tirx.truncdiv(next_row[0], to_tir(height)), "image")
             top = let(next_row[0] - image * height, "top")

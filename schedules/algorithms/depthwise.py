@@ -18,7 +18,7 @@ from tvm_acl_fusion.schedules.algorithms.depthwise_mobile import MobileDepthwise
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter, Point
 from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, let, summation_block, when
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder
-from tvm_acl_fusion.schedules.codegen.contraction import contraction_of, pixel_offset, window_axes
+from tvm_acl_fusion.schedules.codegen.contraction import contraction_of, window_axes
 from tvm_acl_fusion.schedules.codegen.conversion import centred, scaled, widen
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, guarded, round_up, unravel
 from tvm_acl_fusion.schedules.codegen.k_packing import accumulator_scale, is_integer
@@ -84,7 +84,7 @@ def depthwise(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: 
         tile = Accumulators(span.length, 1, point.lanes, multiply_add, initial=initial)
         image, output_y = unravel(point.row, (batch, height.outputs))
         for r, y, row_exists in codegen.window_rows(height, output_y):
-            first = let(pixel_offset(source.info, image, y, width.source(span.start, 0)), "first")
+            first = let(codegen.source_offset(source.info, image, y, width.source(span.start, 0)), "first")
             taps = [load_weights(r * width.kernel + s, point) for s in range(width.kernel)]
             for distance, uses in width.uses(span.length).items():
                 if (exists := all_of(row_exists, span.reads(distance))) is not False:

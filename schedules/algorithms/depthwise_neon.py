@@ -17,7 +17,7 @@ from tvm_acl_fusion.schedules.codegen import k_packing
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter, Point, Span
 from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, MultiplyAdd, let, when
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder
-from tvm_acl_fusion.schedules.codegen.contraction import Axis, contraction_of, pixel_offset, window_axes
+from tvm_acl_fusion.schedules.codegen.contraction import Axis, contraction_of, window_axes
 from tvm_acl_fusion.schedules.codegen.conversion import centred, scaled
 from tvm_acl_fusion.schedules.codegen.indexing import (
     Expr,
@@ -162,7 +162,7 @@ def integer_depthwise(
         )
         image, output_y = unravel(point.row, (batch, height.outputs))
         for r, y in window_rows(height, output_y):
-            first = let(pixel_offset(source.info, image, y, width.source(span.start, 0)), "first")
+            first = let(codegen.source_offset(source.info, image, y, width.source(span.start, 0)), "first")
 
             def pixels(distance: int, first: Expr = first) -> Expr:
                 if (exists := span.reads(distance)) is False:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Protocol, Self
 from tvm import tirx
 
 from tvm_acl_fusion.schedules.codegen.builder import Argument, MultiplyAdd
-from tvm_acl_fusion.schedules.codegen.contraction import Axis, Contraction, broadcast_strides
+from tvm_acl_fusion.schedules.codegen.contraction import Axis, Contraction, broadcast_strides, pixel_offset
 from tvm_acl_fusion.schedules.codegen.conversion import widen
 from tvm_acl_fusion.schedules.codegen.epilogue import is_addend, suits_halves, without_bias
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, offset_of
 from tvm_acl_fusion.schedules.codegen.math import Math, convert
-from tvm_acl_fusion.schedules.ops import Declined, Epilogue
+from tvm_acl_fusion.schedules.ops import Declined, Epilogue, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size
 from tvm_acl_fusion.schedules.ops.dots import Dot
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
@@ -72,6 +72,10 @@ class Codegen(ABC):
     @abstractmethod
     def store(self, tensor: Argument, offset: Expr, value: Expr) -> None:
         """Narrows values to the tensor's storage type, and stores them."""
+
+    def source_offset(self, source: TensorInfo, batch: Expr, y: Expr, x: Expr) -> Expr:
+        """The offset of a pixel that a window reads."""
+        return pixel_offset(source, batch, y, x)
 
     def computing_in(self, dtype: str) -> "Codegen":
         """A code generator whose loops yield whole vectors of this type."""

@@ -17,7 +17,7 @@ from tvm_acl_fusion.schedules.codegen.indexing import Expr, adjacent, concatenat
 from tvm_acl_fusion.schedules.codegen.math import PolynomialMath
 from tvm_acl_fusion.schedules.cpu import dot_intrinsics, fallback, neon
 from tvm_acl_fusion.schedules.cpu.rows import Band, row_spans, vectors, window_rows
-from tvm_acl_fusion.schedules.ops import Epilogue
+from tvm_acl_fusion.schedules.ops import Epilogue, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size, to_tir
 from tvm_acl_fusion.schedules.ops.dots import BF16, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
@@ -62,6 +62,11 @@ class CpuCodegen(Codegen):
             with loop(count, "item", parallel=self.parallel) as item:
                 first[0], end[0] = tirx.min(first[0], item), tirx.convert(item + 1)
             yield first, let(end[0], "end")
+
+    def source_offset(self, source: TensorInfo, batch: Expr, y: Expr, x: Expr) -> Expr:
+        if self.band and self.band.ring:
+            batch, y = 0, tirx.truncmod(tirx.convert(batch * source.shape[1] + y), self.band.ring)
+        return super().source_offset(source, batch, y, x)
 
     def computing_in(self, dtype: str) -> "CpuCodegen":
         inner = copy.copy(self)
@@ -117,7 +122,7 @@ class CpuCodegen(Codegen):
     def spans(
         self, rows: Size, width: Axis, channels: int, m0: int, n0: int, splits: int
     ) -> Iterator[tuple[Point, Span]]:
-        (first, rows), parts = (self.band, 1) if self.band else ((0, rows), gcd(splits, channels))
+        (first, rows), parts = (self.band[:2], 1) if self.band else ((0, rows), gcd(splits, channels))
         with loop(parts * rows, "item", parallel=self.parallel) as item:
             part, row = unravel(item, (parts, rows))
             for span in row_spans(width, m0):

@@ -33,7 +33,7 @@ from tvm_acl_fusion.schedules.codegen.builder import (
     summation_block,
     when,
 )
-from tvm_acl_fusion.schedules.codegen.contraction import Contraction, Convolution, pixel_offset
+from tvm_acl_fusion.schedules.codegen.contraction import Contraction, Convolution
 from tvm_acl_fusion.schedules.codegen.conversion import narrow, widen
 from tvm_acl_fusion.schedules.codegen.indexing import (
     Expr,
@@ -52,7 +52,7 @@ from tvm_acl_fusion.schedules.codegen.indexing import (
 from tvm_acl_fusion.schedules.cpu import neon
 from tvm_acl_fusion.schedules.cpu.backend import CpuCodegen
 from tvm_acl_fusion.schedules.cpu.micro_kernels import Initial, micro_kernel
-from tvm_acl_fusion.schedules.cpu.rows import row_spans, symbolic_spans, vectors, window_rows
+from tvm_acl_fusion.schedules.cpu.rows import Band, row_spans, symbolic_spans, vectors, window_rows
 from tvm_acl_fusion.schedules.ops import Declined, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size, is_at_least, is_symbolic, known_divisor, typical
 from tvm_acl_fusion.schedules.ops.dots import FLOAT16, FLOAT32, Dot
@@ -190,7 +190,7 @@ class _LoopNest:
         height, width = conv.height, conv.width
         # Where adjacent taps read adjacent memory, one vector of a row may hold several.
         merges_taps = self.codegen.target.is_neon and conv.source.strides[2:] == (conv.k, 1) and width.dilation == 1
-        first_row, rows = self.codegen.band or (0, conv.pixels[0] * height.outputs)
+        first_row, rows, _ = self.codegen.band or Band(0, conv.pixels[0] * height.outputs)
         for work in self._parallel_tiles(rows):
             batch, output_y = unravel(first_row + work.tile, conv.pixels[:2])
             for span, locate in self._spans(conv, work, batch):
@@ -240,7 +240,7 @@ class _LoopNest:
 
         def start(span: Span, y: Expr) -> Expr:
             x = conv.width.source(span.start, 0)
-            return let(pixel_offset(conv.source, batch, y, x) + conv.group_offset(work.group), "first")
+            return let(self.codegen.source_offset(conv.source, batch, y, x) + conv.group_offset(work.group), "first")
 
         def in_place(span: Span, y: Expr) -> _RowReader:
             first = start(span, y)

@@ -18,6 +18,7 @@ class Band(NamedTuple):
 
     first: Expr
     rows: Size
+    ring: int = 0  # if it is set, the source holds only so many rows, and row i is at i modulo that
 
 
 def span_runs(width: Axis, m0: int) -> list[tuple[int, int, int, range]]:

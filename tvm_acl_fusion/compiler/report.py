@@ -20,7 +20,10 @@ def _describe_fallback(step: Fallback) -> dict[str, Any]:
 
 
 def _describe_link(declined: Declined | None) -> dict[str, Any]:
-    return {"fused": not declined, "reason": declined.reason if declined else "its input would not stay in the L2 cache"}
+    return {
+        "fused": not declined,
+        "reason": declined.reason if declined else "its input would not stay in the L2 cache",
+    }
 
 
 def describe(compilation: Compilation) -> dict[str, Any]:

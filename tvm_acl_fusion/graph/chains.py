@@ -79,6 +79,9 @@ def _merged(units: Sequence[Unit], target: CpuTarget) -> Unit:
         inputs=tuple(name for nth, unit in enumerate(units) for name in unit.inputs[nth > 0 :]),
         groups=tuple(unit.groups[0] for unit in units),
     )
+
+
 import os
-FIT=float(os.environ.get("FIT",.75))
-LEAST=float(os.environ.get("LEAST",.5))
+
+FIT = float(os.environ.get("FIT", 0.75))
+LEAST = float(os.environ.get("LEAST", 0.5))

@@ -44,7 +44,9 @@ def lower(graph: FusedGraph, target: Target) -> Workload:
         units.append(Unit("", stage, kernel, inputs, outputs, (group,)))
 
     def with_arguments(unit: Unit) -> Unit:
-        takes_scales = any(is_quantized[group] for group in (unit.groups if unit.stage is Stage.RUN else unit.groups[:1]))
+        takes_scales = any(
+            is_quantized[group] for group in (unit.groups if unit.stage is Stage.RUN else unit.groups[:1])
+        )
         kernel, scalars = extract_scalars(unit.kernel) if takes_scales else (unit.kernel, ())
         kernel, sizes = extract_sizes(kernel)
         launches[kernel.name] += 1
