@@ -68,7 +68,8 @@ def legal_dots(problem: Problem, target: Target) -> list[Dot]:
         return [*_with_matrix_form(BF16, problem, target), FLOAT32]
     if problem.half_arithmetic and weights.dtype == "float16" and isinstance(target, CpuTarget):
         gemm = contraction_of(problem)
-        return [FLOAT16, FLOAT32] if gemm.taps * gemm.k <= LONGEST_PLAIN_DOT else [FLOAT32]
+        # A single row waits for its weights, so float32 sums cost it nothing.
+        return [FLOAT16, FLOAT32] if gemm.m != 1 and gemm.taps * gemm.k <= LONGEST_PLAIN_DOT else [FLOAT32]
     if problem.half_arithmetic and source.dtype == weights.dtype == "float16":
         return [FLOAT16, FLOAT32]
     if weights.dtype == "float16" and MMA in target.dots:
