@@ -17,6 +17,7 @@ from tvm_acl_fusion.errors import TargetError
 from tvm_acl_fusion.graph.fused_graph import Buffer, Fallback, FusedGraph
 from tvm_acl_fusion.graph.operator_graph import OperatorGraph
 from tvm_acl_fusion.relay_patterns.blocks import Expr, constant, data_of, is_constant, is_output
+from tvm_acl_fusion.schedules.codegen.contraction import contraction_of
 from tvm_acl_fusion.schedules.codegen.k_packing import integer_dot
 from tvm_acl_fusion.schedules.ops import (
     DepthwiseConv2d,
@@ -175,7 +176,8 @@ def _has_float_weights(step: OperatorGraph | Fallback, editor: _Editor) -> TypeG
 
 def _narrow_bias(editor: _Editor, group: OperatorGraph) -> None:
     """Accumulators of halves start from the bias, so it is rounded either way."""
-    first = group.nodes[1] if group.half_arithmetic and len(group.nodes) > 1 else None
+    sums_in_halves = group.half_arithmetic and contraction_of(group.problem(editor.tensors)).m != 1
+    first = group.nodes[1] if sums_in_halves and len(group.nodes) > 1 else None
     for name in first.tensors if first and first.op == Elementwise("add") else ():
         buffer = editor.buffers.get(name)
         if buffer and is_constant(buffer.value) and len(editor.readers(buffer)) == 1:
