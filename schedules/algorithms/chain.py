@@ -98,11 +98,7 @@ def chained(layers: Sequence[Kernel], target: CpuTarget) -> Kernel:
     """One kernel for these, of which each but the first reads the output of the one before as its first operand."""
     heights = range(1, typical(layers[-1].problem.output.shape[1]) + 1)
     rows = max(
-        (
-            x
-            for x in heights
-            if scratch_bytes(layers, x) <= target.core.l2_bytes * float(__import__("os").environ.get("BAND", 0.5))
-        ),
+        (x for x in heights if scratch_bytes(layers, x) <= target.core.l2_bytes // 4),
         default=1,
     )
     infos = [info for nth, layer in enumerate(layers) for info in _outer_inputs(layer, nth)]

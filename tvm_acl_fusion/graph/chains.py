@@ -29,12 +29,12 @@ def _check_link(producer: Unit, consumer: Unit, graph: FusedGraph, reads: Counte
 def _check_gain(units: Sequence[Unit], nbytes: int, target: CpuTarget) -> Declined | None:
     """The cost model, for a chain whose new link is a tensor of so many bytes."""
     layers, l2_bytes = [unit.kernel for unit in units], target.core.l2_bytes
-    if nbytes <= l2_bytes * LEAST:
-        return Declined("its input stays in the L2 cache anyway")
+    if nbytes <= l2_bytes * 5 // 4:
+        return Declined("most of its input stays in the L2 cache anyway")
     if sum(chain.halo(layer) > 0 for layer in layers[1:]) > 1:
         return Declined("the chain has a halo already, and each thread would compute two again")
     weights = sum(info.nbytes for layer in layers for name, info in layer.operands if name == "weights")
-    if chain.scratch_bytes(layers, 1) + weights > l2_bytes * FIT:
+    if chain.scratch_bytes(layers, 1) + weights > l2_bytes * 3 // 4:
         return Declined("the chain's weights and one band would not fit the L2 cache")
     return None
 
@@ -79,9 +79,3 @@ def _merged(units: Sequence[Unit], target: CpuTarget) -> Unit:
         inputs=tuple(name for nth, unit in enumerate(units) for name in unit.inputs[nth > 0 :]),
         groups=tuple(unit.groups[0] for unit in units),
     )
-
-
-import os
-
-FIT = float(os.environ.get("FIT", 0.75))
-LEAST = float(os.environ.get("LEAST", 0.5))
