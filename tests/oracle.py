@@ -109,6 +109,14 @@ def residual_block(seed=0, size=9, declared=None):
     return net.model(net.Gemm(net.Flatten(net.GlobalAveragePool(y)), net.random(8, 5), net.random(5))), net.feeds
 
 
+def inverted_residual(size, has_second_reader=False):
+    net = Net()
+    x = net.conv(net.input(1, 3, size, size), 3, 16, 1)
+    expanded = net.Relu(net.conv(x, 16, 96, 1))
+    y = net.Add(net.conv(net.Relu(net.conv(expanded, 96, 96, group=96)), 96, 16, 1), x)
+    return net.model(y, *[net.GlobalMaxPool(expanded)] * has_second_reader), net.feeds
+
+
 def run_python(code, cwd=None, **environment):
     """Runs code in a fresh process that can import these helpers, and returns what it printed."""
     environment = os.environ | {"PYTHONPATH": os.path.dirname(__file__)} | environment

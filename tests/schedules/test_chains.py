@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import Net, assert_close, oracle
+from oracle import Net, assert_close, inverted_residual, oracle
 from quantizing import quantized
 
 import tvm_acl_fusion as acl
@@ -88,14 +88,6 @@ def test_free_dimensions(cache_bytes):
     for batch, height, width in [(1, 1, 1), (3, 2, 30), (2, 37, 5), (1, 64, 33)]:
         feeds = {"x": rng.standard_normal((batch, 8, height, width), np.float32)}
         assert_close(session.run(None, feeds)[0], oracle(model, feeds)[0])
-
-
-def inverted_residual(size, has_second_reader=False):
-    net = Net()
-    x = net.conv(net.input(1, 3, size, size), 3, 16, 1)
-    expanded = net.Relu(net.conv(x, 16, 96, 1))
-    y = net.Add(net.conv(net.Relu(net.conv(expanded, 96, 96, group=96)), 96, 16, 1), x)
-    return net.model(y, *[net.GlobalMaxPool(expanded)] * has_second_reader), net.feeds
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from oracle import Net, assert_close, oracle
+from oracle import Net, assert_close, inverted_residual, oracle
+from quantizing import quantized
 from rpc.servers import emulated_board
 
 import tvm_acl_fusion as acl
@@ -202,6 +203,17 @@ def test_a_quantised_activation_is_a_lookup_table(run, height, free):
     assert [x["name"].startswith("look_up") for group in groups for x in group["kernels"]].count(True) == 2
     for actual, expected in zip(results, oracle(model, net.feeds), strict=True):
         np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 2e-3), ("fp16-fast", 1e-2), (None, 2e-2)]
+)
+def test_a_block_is_one_kernel(run, precision, tolerance):
+    model, feeds = inverted_residual(90)
+    model = model if precision else quantized(model, "qdq")
+    (y,), groups = run("cortex-a76", model, feeds, precision=precision)
+    assert any(x["name"].startswith("chain_gemm_depthwise_gemm") for group in groups for x in group["kernels"])
+    assert_close(y, oracle(model, feeds)[0], tolerance)
 
 
 def test_long_sums_of_halves_are_blocked(run):

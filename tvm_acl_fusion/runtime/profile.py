@@ -41,7 +41,7 @@ def profile(model: LoadedModel, feeds: Mapping[str, Any], runs: int = 20) -> lis
     else:
         samples = _trace_cpu(executor.new_context().vm, arguments, runs)
 
-    nodes, flops = defaultdict(list), Counter[str]()
+    nodes, flops = defaultdict[str, list[str]](list), Counter[str]()
     for group in model.plan["groups"]:
         for kernel in group["kernels"]:  # a chain is a kernel of each of its groups
             nodes[kernel["name"]] += group["nodes"]
