@@ -10,21 +10,19 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import groupby, product
 from typing import Any, ClassVar, TypeGuard
 
 import numpy as np
-from tvm import ir, tirx
+from tvm import tirx
 
-from tvm_acl_fusion.schedules.codegen.backend import EpilogueWriter, GemmOperands, Span
+from tvm_acl_fusion.schedules.codegen.backend import EpilogueWriter, GemmOperands
 from tvm_acl_fusion.schedules.codegen.builder import (
     Accumulators,
     Argument,
     Array,
     MultiplyAdd,
     branch_on_tile_size,
-    if_else,
     let,
     loop,
     pragma,
@@ -34,7 +32,6 @@ from tvm_acl_fusion.schedules.codegen.builder import (
     when,
 )
 from tvm_acl_fusion.schedules.codegen.contraction import Contraction, Convolution
-from tvm_acl_fusion.schedules.codegen.conversion import narrow, widen
 from tvm_acl_fusion.schedules.codegen.indexing import (
     Expr,
     adjacent,
@@ -44,37 +41,21 @@ from tvm_acl_fusion.schedules.codegen.indexing import (
     clamped,
     concatenated,
     divisors,
-    filled,
     part_of,
     powers_of_two,
     unravel,
 )
 from tvm_acl_fusion.schedules.cpu import neon
 from tvm_acl_fusion.schedules.cpu.backend import CpuCodegen
+from tvm_acl_fusion.schedules.cpu.gemm_source import HELPERS, Reader, Source
 from tvm_acl_fusion.schedules.cpu.micro_kernels import Initial, micro_kernel
-from tvm_acl_fusion.schedules.cpu.rows import Band, row_spans, symbolic_spans, vectors, window_rows
+from tvm_acl_fusion.schedules.cpu.rows import Band, vectors, window_rows
 from tvm_acl_fusion.schedules.ops import Declined, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size, is_at_least, is_symbolic, known_divisor, typical
 from tvm_acl_fusion.schedules.ops.dots import FLOAT16, FLOAT32, Dot
 from tvm_acl_fusion.schedules.ops.targets import CACHE_LINE, CpuTarget, Target
 
-# What TIR cannot say: a choice between two pointers, and a number that LLVM does not know. LLVM inlines them.
-_HELPERS = """
-define i32 @opaque(i32 %number) {
-  %same = call i32 asm "", "=r,0"(i32 %number)
-  ret i32 %same
-}
-define ptr @choose_pointer(i1 %condition, ptr %yes, ptr %no) {
-  %chosen = select i1 %condition, ptr %yes, ptr %no
-  ret ptr %chosen
-}
-"""
-
-
 _WIDENED = 128  # values of each row
-
-_Reader = Callable[[Expr, int], Expr]  # so many values of one row of the input, from the k-th on
-_RowReader = Callable[[Expr], _Reader]  # for the pixel at this distance from a span's first
 
 
 def prefetch(array: Array, index: Expr) -> None:
@@ -142,6 +123,7 @@ class _LoopNest:
         assert isinstance(codegen, CpuCodegen)
         self.contraction, self.config, self.operands, self.codegen = contraction, config, operands, codegen
         self.kernel = micro_kernel(config.dot, codegen.target, operands.wraps)
+        self.source = Source(contraction, operands, config.dot, codegen)
         self.lanes, self.parallel = self.kernel.lanes, codegen.parallel
         # A bias is not padded, so only whole vectors of it can be loaded.
         takes_bias = config.dot.accumulator != "int32" and not is_symbolic(contraction.n)
@@ -151,7 +133,7 @@ class _LoopNest:
 
     def emit(self) -> None:
         conv = self.contraction
-        with pragma("import_llvm", _HELPERS):
+        with pragma("import_llvm", HELPERS):
             if sweeps_rows(conv, self.operands.zero_row is not None):
                 self._tiles_within_image_rows(conv)
             else:
@@ -164,7 +146,7 @@ class _LoopNest:
         for work, own in self._rows_of_tiles():
             tile = self._tile(len(own), work)
             with loop(contraction.taps, "tap") as tap:
-                readers = {m: self._reader(*rows(work.group, row, tap)) for m, row in enumerate(own)}
+                readers = {m: self.source.row(*rows(work.group, row, tap)) for m, row in enumerate(own)}
                 self._multiply(tile, work, tap * contraction.k, contraction.k, readers)
             self._finish(tile, work, own)
 
@@ -193,7 +175,7 @@ class _LoopNest:
         first_row, rows, _ = self.codegen.band or Band(0, conv.pixels[0] * height.outputs)
         for work in self._parallel_tiles(rows):
             batch, output_y = unravel(first_row + work.tile, conv.pixels[:2])
-            for span, locate in self._spans(conv, work, batch):
+            for span, locate in self.source.spans(conv, work.group, batch, self.config.m0):
                 pixels_by_tap = [
                     [m for m in range(span.length) if span.reads(m * width.stride + s * width.dilation)]
                     for s in range(width.kernel)
@@ -232,49 +214,6 @@ class _LoopNest:
                 offsets = [row * compensation.info.shape[1] + work.column + v * self.lanes for row in rows]
                 sums[kind, v] = sum((self.codegen.fetch(compensation, x, self.lanes) for x in offsets), sums[kind, v])
         return lambda m, v: sums[kinds.index(taps_of(m)), v]
-
-    def _spans(
-        self, conv: Convolution, work: _Work, batch: Expr
-    ) -> Iterator[tuple[Span, Callable[[Expr], _RowReader]]]:
-        """Yields each span of an output row, with a function that prepares to read the input's row y."""
-
-        def start(span: Span, y: Expr) -> Expr:
-            x = conv.width.source(span.start, 0)
-            return let(self.codegen.source_offset(conv.source, batch, y, x) + conv.group_offset(work.group), "first")
-
-        def in_place(span: Span, y: Expr) -> _RowReader:
-            first = start(span, y)
-            return lambda distance: self._reader(first + distance * conv.source.strides[2])
-
-        def through_a_copy(span: Span, is_interior: Expr, y: Expr) -> _RowReader:
-            return self._padded_row(conv, span, is_interior, start(span, y))
-
-        if conv.width.is_symbolic:
-            for span, is_interior in symbolic_spans(conv.width, self.config.m0):
-                yield span._replace(reads=lambda _: True), partial(through_a_copy, span, is_interior)
-        else:
-            yield from ((span, partial(in_place, span)) for span in row_spans(conv.width, self.config.m0))
-
-    def _padded_row(self, conv: Convolution, span: Span, is_interior: Expr, first: Expr) -> _RowReader:
-        """A span at the border of a symbolic width reads a padded copy, so that one micro-kernel serves all spans."""
-        source, (pixel, step), order = self.operands.source, conv.source.strides[2:], conv.source.memory_order
-        reach = (span.length - 1) * conv.width.stride + (conv.width.kernel - 1) * conv.width.dilation + 1
-        own_step = step if order.index(3) > order.index(2) else reach * pixel
-        size = (reach - 1) * pixel + (conv.k - 1) * own_step + 1
-        # The copy is written through `row` too, because TVM tells LLVM that two buffers never alias.
-        copy = scratch("padded", TensorInfo((size,), source.info.dtype))
-        row = self._either(is_interior, source.address(first), copy.address(0), size)
-        if self.config.dot.is_packed:
-            zero = filled(self.operands.padding, 1, "int32")
-        else:
-            zero = narrow(filled(0, 1), source.info, self.codegen.math)
-        with when(tirx.Not(is_interior)), loop(reach, "pixel") as distance:
-            for is_inside in if_else(span.reads(distance)):
-                for k, lanes in vectors(conv.k, self.codegen.lanes if step == 1 else 1):
-                    value = source[adjacent(first + distance * pixel + k * step, lanes)] if is_inside else zero
-                    row[adjacent(distance * pixel + k * own_step, lanes)] = filled(value, lanes)
-        stride = step if step == own_step else let(tirx.Select(is_interior, step, own_step), "stride")
-        return lambda distance: self._row_reader(row, distance * pixel, stride)
 
     def _tile(self, rows: int, work: _Work, initial: Initial | None = None) -> Accumulators:
         contraction, dtype = self.contraction, self.config.dot.accumulator
@@ -329,29 +268,8 @@ class _LoopNest:
             with loop(sizes[3], "inner") as inner:
                 yield [outer, group, panel, inner], widened
 
-    def _either(self, condition: Expr, yes: Expr, no: Expr, size: Size) -> Array:
-        """The source's values behind one of two pointers."""
-        operands = [ir.StringImm("choose_pointer"), let(tirx.convert(condition), "condition"), yes, no]
-        pointer = let(ir.Call("tirx.call_pure_extern", operands, ret_ty=yes.ty), "pointer")
-        return Array.at("values", pointer, size, self.operands.source.info.buffer_dtype)
-
-    def _row_reader(self, row: Array, offset: Expr, stride: Expr) -> _Reader:
-        return lambda k, lanes: self._operand(row[adjacent(offset + k * stride, lanes)], self.operands.source)
-
-    def _operand(self, stored: Expr, tensor: Argument) -> Expr:
-        return stored if self.config.dot == FLOAT16 else widen(stored, tensor.info, self.codegen.math)
-
-    def _reader(self, offset: Expr, exists: Expr = True) -> _Reader:
-        source, step, offset = self.operands.source, self.contraction.k_stride, let(offset, "row")
-        if exists is True:
-            return lambda k, lanes: self._operand(self.codegen.fetch(source, offset + k * step, lanes), source)
-        assert self.operands.zero_row
-        exists = let(tirx.convert(exists), "exists")
-        row = self._either(exists, source.address(offset), self.operands.zero_row.address(0), self.contraction.k * step)
-        return self._row_reader(row, 0, 1 if step == 1 else let(tirx.Select(exists, step, 0)))
-
     def _multiply(
-        self, tile: Accumulators, work: _Work, first: Expr, length: Size, readers: Mapping[int, _Reader]
+        self, tile: Accumulators, work: _Work, first: Expr, length: Size, readers: Mapping[int, Reader]
     ) -> None:
         if not readers:
             return
@@ -361,7 +279,7 @@ class _LoopNest:
             start = work.panel_start + (first + k) * n0
 
             def load(offset: int, start: Expr = start) -> Expr:
-                return self._operand(self.codegen.fetch(weights, start + offset, self.lanes), weights)
+                return self.source.operand(self.codegen.fetch(weights, start + offset, self.lanes), weights)
 
             line = CACHE_LINE * (2 if self.operands.weights.info.dtype == "float16" else 1)
             for ahead in range(0, words * self._prefetch_step, line):
@@ -370,7 +288,7 @@ class _LoopNest:
             tile.end_step((first + k) // widest, widest)
 
     def _steps(
-        self, length: Size, widest: int, readers: Mapping[int, _Reader]
+        self, length: Size, widest: int, readers: Mapping[int, Reader]
     ) -> Iterator[tuple[Expr, int, Callable[[int], Expr]]]:
         """Emits the loop over K. Yields k, a number of words, and a function that reads so many of a row from there.
 
