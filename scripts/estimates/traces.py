@@ -73,7 +73,7 @@ def kind_of(line: str) -> str:
     if is_vector and re.fullmatch(r"(s|u|us|su|bf)(dot|mmla)|[suf]mlal2?|[su]mull2?|mla|mul", mnemonic):
         return mnemonic.removesuffix("2") + by_lane
     is_access = mnemonic.startswith(("ld", "st"))
-    if is_access and re.match(r"[qdshvz{]", operands) and re.search(r"\[(sp|x29)", operands):
+    if is_access and re.match(r"[qdshvz{]", operands) and re.search(r"\[sp", operands):
         return VECTOR_STACK
     if mnemonic in ("ld1r", "dup", "fdiv", "prfm"):
         return mnemonic
