@@ -165,6 +165,8 @@ OTHERS: dict[str, tuple[Callable[[], nn.Module], int]] = {
     "resnext50": (torchvision.models.resnext50_32x4d, 224),
 }
 ON_REQUEST: dict[str, tuple[Callable[[], nn.Module], int]] = {
+    "densenet121": (torchvision.models.densenet121, 224),
+    "shufflenet_v2": (torchvision.models.shufflenet_v2_x1_0, 224),
     "vit_small": (lambda: timm.create_model("vit_small_patch16_224"), 224),
     "detector_nms": (DetectorWithNms, 320),
     "ssdlite_whole": (lambda: Detections("ssdlite320_mobilenet_v3_large", score_thresh=0.02), 320),
