@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tvm_acl_fusion.schedules.codegen import builder
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter
-from tvm_acl_fusion.schedules.codegen.compute import Element, define
+from tvm_acl_fusion.schedules.codegen.compute import Element, define, with_placed_outputs
 from tvm_acl_fusion.schedules.codegen.scalars import with_scalars
 from tvm_acl_fusion.schedules.cpu.backend import CpuCodegen
 from tvm_acl_fusion.schedules.gpu.backend import GpuCodegen
@@ -52,7 +52,8 @@ def te_kernel(root: Callable[..., Element | None], by_rows: bool = False) -> Emi
     def emit(kernel: Kernel, target: Target) -> tirx.PrimFunc:
         codegen = codegen_for(target, kernel)
         function = with_scalars(define(kernel, root, codegen.math), kernel)
-        return codegen.schedule_rows(function) if by_rows else codegen.schedule(function)
+        scheduled = codegen.schedule_rows(function) if by_rows else codegen.schedule(function)
+        return with_placed_outputs(scheduled, kernel.epilogue.outputs)
 
     return emit
 

@@ -11,7 +11,7 @@ from tvm_acl_fusion.schedules.codegen.builder import Argument, MultiplyAdd
 from tvm_acl_fusion.schedules.codegen.contraction import Axis, Contraction, broadcast_strides, pixel_offset
 from tvm_acl_fusion.schedules.codegen.conversion import widen
 from tvm_acl_fusion.schedules.codegen.epilogue import is_addend, suits_halves, without_bias
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, offset_of
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, offset_in_runs, offset_of
 from tvm_acl_fusion.schedules.codegen.math import Math, convert
 from tvm_acl_fusion.schedules.ops import Declined, Epilogue, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size
@@ -72,6 +72,10 @@ class Codegen(ABC):
     @abstractmethod
     def store(self, tensor: Argument, offset: Expr, value: Expr) -> None:
         """Narrows values to the tensor's storage type, and stores them."""
+
+    @abstractmethod
+    def scatter(self, tensor: Argument, start: Expr, column: Expr, value: Expr) -> None:
+        """As `store`, for a tensor with a scatter. `start` is the offset of the row."""
 
     def source_offset(self, source: TensorInfo, batch: Expr, y: Expr, x: Expr) -> Expr:
         """The offset of a pixel that a window reads."""
@@ -161,7 +165,13 @@ class EpilogueWriter:
                 load = self.codegen.load_addend if is_addend(self.epilogue, index) else self.codegen.load
                 operands.append(load(tensor, offset, lanes, stride))
         for tensor, result in zip(self.outputs, self.codegen.evaluate(self.epilogue, value, operands), strict=True):
-            self.codegen.store(tensor, self._offset_and_stride(tensor, row, column)[0], result)
+            self._store(tensor, row, column, result)
+
+    def _store(self, tensor: Argument, row: Expr, column: Expr, value: Expr) -> None:
+        if scatter := tensor.info.scatter:
+            self.codegen.scatter(tensor, scatter.offset + offset_in_runs(row, scatter.rows), column, value)
+        else:
+            self.codegen.store(tensor, self._offset_and_stride(tensor, row, column)[0], value)
 
 
 class GemmTile(Protocol):

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 
-from tvm import te, tirx
+import tvm_ffi
+from tvm import s_tir, te, tirx
 
 from tvm_acl_fusion.schedules.codegen.conversion import narrow, widen
 from tvm_acl_fusion.schedules.codegen.epilogue import evaluate
-from tvm_acl_fusion.schedules.codegen.indexing import Expr
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, offset_in_runs
 from tvm_acl_fusion.schedules.codegen.intrinsics import maximum
 from tvm_acl_fusion.schedules.codegen.math import Math
 from tvm_acl_fusion.schedules.ops import TensorInfo
+from tvm_acl_fusion.schedules.ops.dims import to_tir
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
 
 Element = Callable[..., Expr]  # from an index to the value there
@@ -77,3 +79,36 @@ def define(kernel: Kernel, root: Callable[..., Element | None], math: Math) -> t
     outputs = te.compute(epilogue.outputs[0].shape, lambda *i: [result(nth, i) for nth in range(count)], "out")
     placeholders = [x.tensor for x in (*operands.values(), *inputs)]
     return te.create_prim_func([*placeholders, *(outputs if count > 1 else [outputs])])
+
+
+def _index_in_buffer(info: TensorInfo, index: Sequence[Expr]) -> list[Expr]:
+    if not (scatter := info.scatter):
+        return [*index[:-1], index[-1] + info.offset]
+    offset = sum(map(offset_in_runs, index, scatter.axes), scatter.offset)
+    return [tirx.convert(to_tir(x)) for x in [*[0] * (len(scatter.buffer_shape) - 1), offset]]
+
+
+def with_placed_outputs(function: tirx.PrimFunc, outputs: Sequence[TensorInfo]) -> tirx.PrimFunc:
+    """Makes a scheduled function store through its outputs' views and scatters, which a TE compute cannot express."""
+    placed = {
+        old: (tirx.decl_buffer(tuple(map(to_tir, info.buffer_shape)), info.buffer_dtype, "placed"), info)
+        for old, info in zip(list(function.params)[-len(outputs) :], outputs, strict=True)
+        if info != info.dense
+    }
+    if not placed:
+        return function
+
+    def store(old: tirx.BufferStore) -> tirx.BufferStore:
+        if old.buffer not in placed:
+            return old
+        buffer, info = placed[old.buffer]
+        return tirx.BufferStore(buffer, old.value, _index_in_buffer(info, list(old.indices)))
+
+    def block(old: s_tir.SBlock) -> s_tir.SBlock:
+        writes = [region for region in old.writes if region.source not in placed]
+        rest = old.name_hint, old.body, old.init, old.alloc_buffers, old.match_buffers, old.annotations
+        return s_tir.SBlock(old.iter_vars, old.reads, writes, *rest)
+
+    body = tvm_ffi.structural_map(function.body, [(tirx.BufferStore, store), (s_tir.SBlock, block)])
+    parameters = [placed[x][0] if x in placed else x for x in function.params]
+    return tirx.PrimFunc(parameters, body, function.ret_type, attrs=function.attrs)

@@ -76,6 +76,9 @@ def pixel_offset(image: TensorInfo, batch: Expr, y: Expr, x: Expr) -> Expr:
 
 def is_aligned(tensor: TensorInfo, lanes: int) -> bool:
     """Whether every run of `lanes` channels that starts at a multiple of `lanes` is one aligned vector."""
+    if scatter := tensor.scatter:
+        *outer_runs, (length, step) = *scatter.rows, *scatter.columns
+        return step == 1 and all(x % lanes == 0 for x in [scatter.offset, length, *(x for _, x in outer_runs)])
     outer = [stride for size, stride in zip(tensor.shape[:-1], tensor.strides, strict=False) if size != 1]
     return tensor.strides[-1:] == (1,) and all(offset % lanes == 0 for offset in [tensor.offset, *outer])
 

@@ -7,6 +7,7 @@ from typing import Any
 from tvm import tirx
 
 from tvm_acl_fusion.schedules.ops.dims import Size, Symbol, is_at_least, is_symbolic, of_symbol
+from tvm_acl_fusion.schedules.ops.scatter import Run, merged_runs
 
 Expr = Any  # a TIR expression, or a Python number or bool that stands for one
 
@@ -54,25 +55,18 @@ def unravel(index: Expr, sizes: Sequence[Size]) -> list[Expr]:
     return [index, *reversed(digits)][: len(sizes)]
 
 
-def _runs(sizes: Sequence[Size], strides: Sequence[Size]) -> list[tuple[Size, Size]]:
-    """The size and stride of each run of axes that are adjacent in memory."""
-    runs: list[tuple[Size, Size]] = []
-    for size, stride in zip(sizes, strides, strict=True):
-        if size != 1:
-            outer = runs.pop()[0] if runs and runs[-1][1] == size * stride else 1
-            runs.append((outer * size, stride))
-    return runs
-
-
 def even_stride(sizes: Sequence[Size], strides: Sequence[Size]) -> Size | None:
     """The distance in memory from each row-major index over `sizes` to the next, if that is always the same."""
-    runs = _runs(sizes, strides) or [(1, 0)]
+    runs = merged_runs(list(zip(sizes, strides, strict=True))) or [(1, 0)]
     return runs[0][1] if len(runs) == 1 else None
 
 
 def offset_of(index: Expr, sizes: Sequence[Size], strides: Sequence[Size]) -> Expr:
     """Where the row-major `index` over `sizes` lies in memory. Axes that are adjacent there need no division."""
-    runs = _runs(sizes, strides)
+    return offset_in_runs(index, merged_runs(list(zip(sizes, strides, strict=True))))
+
+
+def offset_in_runs(index: Expr, runs: Sequence[Run]) -> Expr:
     digits = unravel(index, [size for size, _ in runs])
     return sum(digit * stride for digit, (_, stride) in zip(digits, runs, strict=True))
 

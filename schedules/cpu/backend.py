@@ -9,16 +9,16 @@ import numpy as np
 from tvm import tirx
 
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, Point, Span
-from tvm_acl_fusion.schedules.codegen.builder import Argument, Array, MultiplyAdd, let, loop, pragma
+from tvm_acl_fusion.schedules.codegen.builder import Argument, Array, MultiplyAdd, if_else, let, loop, pragma
 from tvm_acl_fusion.schedules.codegen.contraction import Axis
 from tvm_acl_fusion.schedules.codegen.conversion import narrow
 from tvm_acl_fusion.schedules.codegen.epilogue import evaluate
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, adjacent, concatenated, filled, lanes_of, unravel
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, adjacent, concatenated, filled, lanes_of, offset_in_runs, unravel
 from tvm_acl_fusion.schedules.codegen.math import PolynomialMath
 from tvm_acl_fusion.schedules.cpu import dot_intrinsics, fallback, neon
 from tvm_acl_fusion.schedules.cpu.rows import Band, row_spans, vectors, window_rows
 from tvm_acl_fusion.schedules.ops import Epilogue, TensorInfo
-from tvm_acl_fusion.schedules.ops.dims import Size, to_tir
+from tvm_acl_fusion.schedules.ops.dims import Size, is_at_least, to_tir
 from tvm_acl_fusion.schedules.ops.dots import BF16, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget
@@ -84,10 +84,27 @@ class CpuCodegen(Codegen):
         return super().load_addend(tensor, offset, lanes, stride)
 
     def store(self, tensor: Argument, offset: Expr, value: Expr) -> None:
-        lanes = lanes_of(value)
-        index = adjacent(offset, lanes)
-        has_an_instruction = tensor.info.dtype == "bfloat16" and lanes == self.target.lanes
-        tensor[index] = dot_intrinsics.to_bfloat(value) if has_an_instruction else narrow(value, tensor.info, self.math)
+        tensor[adjacent(offset, lanes_of(value))] = self._narrowed(value, tensor.info)
+
+    def _narrowed(self, value: Expr, info: TensorInfo) -> Expr:
+        has_an_instruction = info.dtype == "bfloat16" and lanes_of(value) == self.target.lanes
+        return dot_intrinsics.to_bfloat(value) if has_an_instruction else narrow(value, info, self.math)
+
+    def scatter(self, tensor: Argument, start: Expr, column: Expr, value: Expr) -> None:
+        assert tensor.info.scatter
+        runs, lanes = tensor.info.scatter.columns, lanes_of(value)
+        (length, step), stored = runs[-1], let(self._narrowed(value, tensor.info), "stored")
+        start, column = let(start, "start"), tirx.convert(let(column, "column"))
+        first = tirx.convert(start + offset_in_runs(column, runs))
+        if len(runs) == 1 or lanes == 1:
+            tensor[first if lanes == 1 else tirx.Ramp(first, to_tir(step), lanes)] = stored
+            return
+        may_fit = step == 1 and is_at_least(length, lanes)
+        for fits in if_else(tirx.truncmod(column, to_tir(length)) + lanes <= length) if may_fit else [False]:
+            if fits:
+                tensor[adjacent(first, lanes)] = stored
+            for i in range(0 if fits else lanes):
+                tensor[start + offset_in_runs(column + i, runs)] = tirx.Shuffle([stored], [i])
 
     def initial_sums(self, bias: Argument, column: Expr, lanes: int, dtype: str) -> Callable[[int, int], Expr]:
         if self.target.is_neon and bias.info.dtype == dtype and lanes * np.dtype(dtype).itemsize == 16:

@@ -10,7 +10,7 @@ from tvm_acl_fusion.schedules.codegen.builder import FMA, Argument, MultiplyAdd,
 from tvm_acl_fusion.schedules.codegen.contraction import Axis, is_aligned
 from tvm_acl_fusion.schedules.codegen.conversion import narrow
 from tvm_acl_fusion.schedules.codegen.epilogue import evaluate
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div, lanes_of, unravel, within
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div, lanes_of, offset_in_runs, unravel, within
 from tvm_acl_fusion.schedules.codegen.math import Math
 from tvm_acl_fusion.schedules.gpu import fallback
 from tvm_acl_fusion.schedules.gpu.opencl import (
@@ -63,6 +63,12 @@ class GpuCodegen(Codegen):
         else:
             for i in range(lanes_of(value)):
                 self._store(tensor, offset + i, lane(value, i))
+
+    def scatter(self, tensor: Argument, start: Expr, column: Expr, value: Expr) -> None:
+        assert tensor.info.scatter
+        start, lanes = let(start, "start"), lanes_of(value)
+        for i, part in enumerate([value] if _is_vector(tensor, lanes) else [lane(value, i) for i in range(lanes)]):
+            self._store(tensor, start + offset_in_runs(column + i, tensor.info.scatter.columns), part)
 
     def multiply_add(self, dot: Dot) -> MultiplyAdd:
         def add(*operands: Expr) -> Expr:

@@ -1,7 +1,7 @@
 """Operators, tensors, targets and kernels as plain data, shared by the patterns, the graph and the schedules."""
 
 from tvm_acl_fusion.schedules.ops.dims import from_tir, is_symbolic, to_tir, typical
-from tvm_acl_fusion.schedules.ops.elementwise import Dequantize, Elementwise, Epilogue, Quantize, Step
+from tvm_acl_fusion.schedules.ops.elementwise import Copy, Dequantize, Elementwise, Epilogue, Quantize, Step
 from tvm_acl_fusion.schedules.ops.operators import (
     Concat,
     Conv2d,
@@ -33,6 +33,7 @@ __all__ = [
     "Concat",
     "Conv2d",
     "ConvTranspose2d",
+    "Copy",
     "Declined",
     "DepthwiseConv2d",
     "Dequantize",

@@ -71,6 +71,17 @@ class Dequantize(Operator):
 
 
 @dataclass(frozen=True)
+class Copy(Operator):
+    """The same values, so that they can be stored in a second place."""
+
+    name = "copy"
+    is_complex: ClassVar[bool] = False
+
+    def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
+        return TensorInfo(inputs[0].shape, inputs[0].value_type)
+
+
+@dataclass(frozen=True)
 class Step:
     op: Elementwise
     operands: tuple[int | Literal, ...]

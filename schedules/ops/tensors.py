@@ -10,6 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
+from tvm_acl_fusion.schedules.ops.scatter import Scatter
 
 Shape = tuple[Size, ...]
 
@@ -52,6 +53,7 @@ class TensorInfo:
     `order` lists the axes as they lie in memory, slowest first, where that is not row-major:
     an NCHW buffer is an image with the order (0, 3, 1, 2).
     `dtype` is how it is stored. Kernels compute on 16-bit floats and on quantised integers in 32 bits.
+    Only an epilogue's output may have a `scatter`.
     """
 
     shape: Shape
@@ -59,6 +61,7 @@ class TensorInfo:
     order: tuple[int, ...] | None = None
     view: ChannelView | None = None
     quantization: Quantization | None = None
+    scatter: Scatter | None = None
 
     @property
     def buffer_dtype(self) -> str:
@@ -103,6 +106,8 @@ class TensorInfo:
 
     @property
     def buffer_shape(self) -> Shape:
+        if self.scatter:
+            return self.scatter.buffer_shape
         shape = (*self.shape[:-1], self.view.stride) if self.view else self.shape
         return tuple(shape[axis] for axis in self.memory_order)
 
@@ -115,6 +120,11 @@ class TensorInfo:
     @property
     def offset(self) -> Size:
         return self.view.offset * self.strides[-1] if self.view else 0
+
+    @property
+    def dense(self) -> "TensorInfo":
+        """The same tensor in a row-major buffer of its own."""
+        return replace(self, order=None, view=None, scatter=None)
 
     def stored_as(self, dtype: str) -> "TensorInfo":
         """The same quantised values in another integer type. int16 holds the integers that uint8 would."""

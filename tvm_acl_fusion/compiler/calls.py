@@ -1,12 +1,13 @@
 """Writes workloads back into a Relax module, as calls to their kernels."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 import tvm
 import tvm_ffi
 from tvm import ir, relax, tirx
 
+from tvm_acl_fusion.compiler.in_place_calls import call_kernel
 from tvm_acl_fusion.compiler.parameters import PackedParameters, tensor_type
 from tvm_acl_fusion.graph.fused_graph import Buffer, Fallback
 from tvm_acl_fusion.graph.workload import Stage, Unit, Workload
@@ -30,35 +31,39 @@ class _CallWriter(Writer):
         self._buffers, self._parameters = workload.graph.buffers, parameters
         self._infos = {tensor.name: tensor.info for tensor in workload.tensors}
         self._auxiliary = parameters.packed(workload)
-        self._retyped: dict[Buffer, relax.Var] = {}  # buffers whose storage type is not the model's
+        # The variables of buffers whose storage type is not the model's, or that have more writers to come.
+        self._latest: dict[Buffer, relax.Var] = {}
+        self._writers = Counter(self._buffers.get(name) for unit in workload.stage(Stage.RUN) for name in unit.outputs)
 
     def _operand(self, name: str) -> Expr:
         if name in self._auxiliary:
             return self._auxiliary[name]
         buffer = self._buffers[name]
-        return self._parameters.plain(buffer.value) if buffer.is_weights else self._retyped.get(buffer, buffer.value)
+        return self._parameters.plain(buffer.value) if buffer.is_weights else self._latest.get(buffer, buffer.value)
 
     def call(self, unit: Unit) -> None:
         types = [tensor_type(self._infos[name]) for name in unit.outputs]
         scalars = [x.value if is_symbolic(x) else tirx.const(x, "int64") for x in unit.scalars]
-        call = relax.call_dps_packed(unit.kernel.name, [*scalars, *map(self._operand, unit.inputs)], types)
+        operands, buffers = [*scalars, *map(self._operand, unit.inputs)], list(map(self._buffers.get, unit.outputs))
+        call = call_kernel(unit.kernel.name, operands, types, [x and self._latest.pop(x, None) for x in buffers])
         results = self.emit(call) if len(types) > 1 else None
-        for index, name in enumerate(unit.outputs):
-            value, buffer = call if results is None else relax.TupleGetItem(results, index), self._buffers.get(name)
+        for index, (name, buffer) in enumerate(zip(unit.outputs, buffers, strict=True)):
+            value = call if results is None else relax.TupleGetItem(results, index)
+            self._writers[buffer] -= 1
             if not buffer:
                 self._auxiliary[name] = self.emit(value)
-            elif dtype_of(buffer.value) == str(types[index].dtype):
+            elif dtype_of(buffer.value) == str(types[index].dtype) and not self._writers[buffer]:
                 self.emit(value, buffer.value)
             else:
-                self._retyped[buffer] = self.emit(value)
+                self._latest[buffer] = self.emit(value)
 
     def fallback(self, step: Fallback) -> None:
         binding = step.source.binding
-        source = self._retyped.get(step.inputs[0], step.inputs[0].value) if step.source.is_movement else None
+        source = self._latest.get(step.inputs[0], step.inputs[0].value) if step.source.is_movement else None
         if source is None or source.same_as(binding.value.args[0]):
             self.keep(binding)
         else:
-            self._retyped[step.output] = self.emit(with_args(binding.value, [source, *binding.value.args[1:]]))
+            self._latest[step.output] = self.emit(with_args(binding.value, [source, *binding.value.args[1:]]))
 
 
 def _run_stage(workload: Workload, parameters: PackedParameters) -> relax.DataflowBlock:

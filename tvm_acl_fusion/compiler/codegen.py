@@ -8,6 +8,7 @@ from tvm import relax, tirx
 from tvm.relax.backend.cpu_generic import pipeline as stock
 
 from tvm_acl_fusion.compiler import linker
+from tvm_acl_fusion.compiler.in_place_calls import lower_in_place_calls
 from tvm_acl_fusion.compiler.lock import one_at_a_time
 from tvm_acl_fusion.compiler.objects import KernelCompiler
 from tvm_acl_fusion.compiler.targets import Machine
@@ -24,7 +25,8 @@ def plan_memory(module: tvm.IRModule, machine: Machine, is_dynamic: bool) -> tvm
     """
     target, skipped = machine.tvm_target, ["StaticPlanBlockMemory"] * is_dynamic
     with target, tvm.transform.PassContext(disabled_pass=skipped):
-        return tvm.transform.Sequential([*stock.dataflow_lower_passes(target), *stock.finalize_passes(target)])(module)
+        passes = [*stock.dataflow_lower_passes(target), lower_in_place_calls, *stock.finalize_passes(target)]
+        return tvm.transform.Sequential(passes)(module)
 
 
 @one_at_a_time()

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tvm_acl_fusion.graph.operator_graph import OperatorGraph
 from tvm_acl_fusion.schedules.ops import (
+    Copy,
     Dequantize,
     Elementwise,
     Epilogue,
@@ -53,6 +54,9 @@ def lower_steps(
             # The store rounds and saturates, which only for int16 is to a wider range.
             info = TensorInfo(tensors[name].shape, op.dtype, quantization=Quantization(zero))
             stores[name] = clamped if tensors[name].dtype == "int16" else ratio, info.stored_as(tensors[name].dtype)
+        elif isinstance(op, Copy):
+            values[name] = values[source := node.tensors[0]]
+            stores |= {name: stores[source]} if source in stores else {}
         elif isinstance(op, Dequantize):
             source, zero = node.tensors[0], op.quantization.zero
             if (source, zero) not in centred:
@@ -62,7 +66,12 @@ def lower_steps(
         else:
             assert isinstance(op, Elementwise)
             values[name] = step(op, *(x if isinstance(x, Literal) else values[x] for x in node.inputs))
-    stored, infos = zip(*(stores.get(name, (values[name], tensors[name])) for name in outputs), strict=True)
+
+    def store(name: str) -> tuple[int, TensorInfo]:
+        value, info = stores.get(name, (values[name], tensors[name]))
+        return value, replace(info, view=tensors[name].view, scatter=tensors[name].scatter)
+
+    stored, infos = zip(*map(store, outputs), strict=True)
     return _without_dead_steps(Epilogue(infos, stored, tuple(tensors[x] for x in inputs), tuple(steps))), inputs
 
 

@@ -23,6 +23,7 @@ def split_at_lookup(
     """
     last, output = group.nodes[-1], tensors[group.outputs[0]]
     ends_in_bytes = isinstance(last.op, Quantize) and group.outputs == (last.output,) and output.dtype != "int16"
+    ends_in_bytes = ends_in_bytes and output == output.dense
     if not (isinstance(target, CpuTarget) and target.is_neon and ends_in_bytes and typical(output.size) >= _LEAST_SIZE):
         return None
     for end, node in enumerate(group.nodes[:-1], 1):

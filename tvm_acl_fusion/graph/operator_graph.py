@@ -1,7 +1,8 @@
 """The operator graph, which is the unit of fusion, and the rules for what it may hold."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tvm_acl_fusion.schedules.ops import MAX_ELEMENTS, Declined, Dequantize, Literal, Node, Quantize, TensorInfo
 from tvm_acl_fusion.schedules.ops.kernel import Config, Problem
@@ -9,6 +10,14 @@ from tvm_acl_fusion.schedules.registry import Choice
 
 MAX_OPERATORS = 48  # keeps an epilogue, which is unrolled over its tile, quick to compile
 MAX_INPUTS = 52  # with an output for each operator, that is within the 1,024 bytes of arguments that OpenCL promises
+
+
+class Decision(NamedTuple):
+    """Whether a fusion across layers is made, and why, worded for the user."""
+
+    kind: str  # chain, prologue, reduction or in place
+    fused: bool
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,10 @@ class OperatorGraph:
     tuned: bool = False  # whether a tuning record gave the choice
     forced_method: str | None = None
     half_arithmetic: bool = False  # set by `choose_half_types`
+    decisions: tuple[Decision, ...] = ()
+
+    def deciding(self, decision: Decision) -> "OperatorGraph":
+        return replace(self, decisions=tuple(dict.fromkeys([*self.decisions, decision])))
 
     @property
     def root(self) -> Node:
@@ -50,9 +63,9 @@ class OperatorGraph:
 
     def problem(self, tensors: Mapping[str, TensorInfo]) -> Problem:
         if not self.root.op.is_complex:
-            return Problem(None, (), tensors[self.root.output])
+            return Problem(None, (), tensors[self.root.output].dense)
         inputs = tuple(tensors[name] for name in self.root.tensors)
-        return Problem(self.root.op, inputs, tensors[self.root.output], self.half_arithmetic)
+        return Problem(self.root.op, inputs, tensors[self.root.output].dense, self.half_arithmetic)
 
     def check(self, node: Node, tensors: Mapping[str, TensorInfo]) -> TensorInfo | Declined:
         """Returns the output of `node` if it may be appended to this graph, or else the rule that it breaks."""

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvm_acl_fusion.errors import RecordsWarning
@@ -21,7 +21,9 @@ class BestConfigs:
     other_devices: tuple[str, ...] = ()
 
     def __call__(self, problem: Problem) -> Choice | None:
-        records = self.records.get(key_of([problem]))
+        """A layer that reads a slice of channels in place can use the records of one that reads a whole buffer."""
+        unsliced = replace(problem, inputs=tuple(replace(info, view=None) for info in problem.inputs))
+        records = self.records.get(key_of([problem])) or self.records.get(key_of([unsliced]))
         return next(iter(History(problem, self.target, records).kept()), None) if records and self.target else None
 
     def summary(self, applied: Iterable[Problem]) -> dict[str, Any]:
