@@ -57,7 +57,7 @@ class Choice(NamedTuple):
     config: Config
 
     def fields(self, target: Target) -> dict[str, Any]:
-        return {**default_fields(target), **self.config.fields()} if self.config else {}
+        return {**default_fields(target), **self.config.fields()} if self.config and self.config.fields() else {}
 
     def __str__(self) -> str:
         fields = self.config.fields() if self.config else {}

@@ -1,20 +1,36 @@
 """Max and average pooling over a sliding window."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from tvm import te, tirx
 
 from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel
+from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter
+from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, MultiplyAdd, let, when
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder, reducer
 from tvm_acl_fusion.schedules.codegen.contraction import Axis, window_axes
 from tvm_acl_fusion.schedules.codegen.conversion import widen
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, guarded
-from tvm_acl_fusion.schedules.ops import Pool2d
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, filled, guarded, unravel
+from tvm_acl_fusion.schedules.ops import Elementwise, Epilogue, Pool2d, Step
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
 
 
 def _may_be_empty(axis: Axis) -> bool:
     """Whether a window may hold only padding."""
     return axis.dilation > 1 or max(axis.padding, axis.overhang - axis.stride + 1) >= axis.kernel
+
+
+def _divisor(op: Pool2d, axes: Sequence[Axis], output: Sequence[Expr]) -> Expr:
+    """The number of positions that an average counts in this output pixel's window."""
+
+    def count(axis: Axis, position: Expr, padding_after: int) -> Expr:
+        low, high = (-axis.padding, axis.size + padding_after) if op.count_padding else (0, axis.size)
+        first, end = (ceil_div(bound - axis.source(position, 0), axis.dilation) for bound in (low, high))
+        return tirx.max(tirx.min(end, axis.kernel) - tirx.max(first, 0), 1).astype("float32")
+
+    rows, columns = map(count, axes, map(tirx.convert, output), op.window.padding[2:])
+    return rows * columns
 
 
 @te_kernel
@@ -35,16 +51,39 @@ def pool(kernel: Kernel, source: Placeholder) -> Element:
         y, x = height.source(output_y, r), width.source(output_x, s)
         return combine(guarded(all_of(height.contains(y), width.contains(x)), read(n, y, x, c), identity), [r, s])
 
-    def count(axis: Axis, output: Expr, padding_after: int) -> Expr:
-        low, high = (-axis.padding, axis.size + padding_after) if op.count_padding else (0, axis.size)
-        first, end = (ceil_div(bound - axis.source(output, 0), axis.dilation) for bound in (low, high))
-        return tirx.max(tirx.min(end, axis.kernel) - tirx.max(first, 0), 1).astype("float32")
-
     total = te.compute(kernel.problem.output.shape, window, "window")
     if op.kind == "max":
         return (lambda *index: widen(total(*index), source.info, source.math)) if is_narrow else total
-    bottom, right = op.window.padding[2:]
-    return lambda n, y, x, c: total(n, y, x, c) / (count(height, y, bottom) * count(width, x, right))
+    return lambda n, y, x, c: total(n, y, x, c) / _divisor(op, (height, width), (y, x))
+
+
+def pool_by_spans(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: Argument) -> None:
+    """A small window in the loop nest of a depthwise conv, for chains."""
+    op, config, (height, width) = kernel.problem.op, kernel.config, window_axes(kernel.problem)
+    assert isinstance(op, Pool2d)
+    batch, _, _, channels = kernel.problem.output.shape
+    step = Step(Elementwise("max" if op.kind == "max" else "add"), (0, 1))
+    combination, identity = Epilogue((), (2,), (source.info,), (step,)), reducer(op.kind)[1]
+    combine = MultiplyAdd(add=lambda total, value, _: codegen.evaluate(combination, value, [total])[0])
+    for point, span in codegen.spans(batch * height.outputs, width, channels, config.m0, config.n0, 1):
+        start = filled(identity, point.lanes)
+        tile = Accumulators(span.length, 1, point.lanes, combine, initial=lambda m, v, start=start: start)  # type: ignore[misc]
+        image, output_y = unravel(point.row, (batch, height.outputs))
+        for _, y, row_exists in codegen.window_rows(height, output_y):
+            first = let(codegen.source_offset(source.info, image, y, width.source(span.start, 0)), "first")
+            _, _, pixel_stride, stride = source.info.strides
+            for distance, uses in width.uses(span.length).items():
+                if (exists := all_of(row_exists, span.reads(distance))) is not False:
+                    offset = first + distance * pixel_stride + point.column * stride
+                    value = let(guarded(exists, codegen.load(source, offset, point.lanes, stride), identity))
+                    for pixel, _ in uses:
+                        tile.accumulate(pixel, value, [None])
+        for pixel in range(span.length):
+            with when(span.writes(pixel)):
+                value, x = tile[pixel, 0], span.start + pixel
+                if op.kind != "max":
+                    value = value / filled(_divisor(op, (height, width), (output_y, x)), point.lanes)
+                writer.write(point.row * width.outputs + x, point.column, value, point.lanes)
 
 
 class WindowPool(Algorithm):

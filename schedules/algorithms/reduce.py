@@ -1,6 +1,8 @@
 """Reductions over whole axes, such as global pooling."""
 
 import math
+from dataclasses import dataclass
+from typing import Any
 
 from tvm import te
 
@@ -12,6 +14,16 @@ from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 
 _LONGEST_SINGLE_PASS = 256  # a longer reduction takes two kernels, which keeps the threads busy
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """The number of partial results that a chain leaves, or None if it gives the result itself."""
+
+    count: Size | None
+
+    def fields(self) -> dict[str, Any]:
+        return {}
 
 
 def _reduce_chunks(problem: Problem, source: Placeholder, chunks: Size) -> Element:
@@ -60,16 +72,16 @@ def final_reduce(kernel: Kernel, partials: Placeholder) -> Element:
 class AxisReduction(Algorithm):
     operators = (Reduce,)
 
-    def plan(self, plan: Plan, config: None) -> None:
+    def plan(self, plan: Plan, config: Chunks | None) -> None:
         (source,), op, output = plan.inputs, plan.problem.op, plan.problem.output
         assert isinstance(op, Reduce)
         sizes = [source.info.shape[axis] for axis in op.axes]
         count, rows = typical(math.prod(sizes)), typical(sizes[0])
-        if count <= _LONGEST_SINGLE_PASS:
+        if config.count is None if config else count <= _LONGEST_SINGLE_PASS:
             plan.finish(reduce, {"source": source})
             return
         # A chunk is one row where that is about as even, because rows need no division and no bounds check.
         by_rows = max(rows, count // rows) <= 4 * math.isqrt(count) or (is_symbolic(*sizes[1:]) and rows > 1)
-        chunks = sizes[0] if by_rows else math.isqrt(count)
+        chunks = config.count if config else sizes[0] if by_rows else math.isqrt(count)
         partials = plan.add(partial_reduce, {"source": source}, TensorInfo((chunks, *output.shape)))
         plan.finish(final_reduce, {"partials": partials})

@@ -151,8 +151,8 @@ class EpilogueWriter:
             return None, self
         return self.inputs[split[0]], EpilogueWriter(self.codegen, split[1], self.inputs, self.outputs)
 
-    def write(self, row: Expr, column: Expr, value: Expr, lanes: int) -> None:
-        """`row` is the flat index over all axes of the output but the last."""
+    def results(self, row: Expr, column: Expr, value: Expr, lanes: int) -> list[Expr]:
+        """The value for each output. `row` is the flat index over all axes of the output but the last."""
         in_halves = str(value.ty.dtype).startswith("float16")
         if in_halves and not (self.codegen.math.takes_halves and suits_halves(self.epilogue)):
             value, in_halves = convert(value, "float32"), False
@@ -164,7 +164,10 @@ class EpilogueWriter:
             else:
                 load = self.codegen.load_addend if is_addend(self.epilogue, index) else self.codegen.load
                 operands.append(load(tensor, offset, lanes, stride))
-        for tensor, result in zip(self.outputs, self.codegen.evaluate(self.epilogue, value, operands), strict=True):
+        return self.codegen.evaluate(self.epilogue, value, operands)
+
+    def write(self, row: Expr, column: Expr, value: Expr, lanes: int) -> None:
+        for tensor, result in zip(self.outputs, self.results(row, column, value, lanes), strict=True):
             self._store(tensor, row, column, result)
 
     def _store(self, tensor: Argument, row: Expr, column: Expr, value: Expr) -> None:

@@ -35,6 +35,10 @@ class Axis:
     def source(self, output: Expr, tap: Expr) -> Expr:
         return output * self.stride + tap * self.dilation - self.padding
 
+    def reach(self, outputs: int) -> int:
+        """The number of positions from the first that so many adjacent outputs read to the last."""
+        return (outputs - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+
     @property
     def is_symbolic(self) -> bool:
         return is_symbolic(self.size, self.outputs)

@@ -12,7 +12,7 @@ from tvm_acl_fusion.schedules.ops.scatter import Run, merged_runs
 Expr = Any  # a TIR expression, or a Python number or bool that stands for one
 
 
-def ceil_div(a: Expr, b: int) -> Expr:
+def ceil_div(a: Expr, b: Expr) -> Expr:
     return (a + (b - 1)) // b
 
 

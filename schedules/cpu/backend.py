@@ -13,7 +13,15 @@ from tvm_acl_fusion.schedules.codegen.builder import Argument, Array, MultiplyAd
 from tvm_acl_fusion.schedules.codegen.contraction import Axis
 from tvm_acl_fusion.schedules.codegen.conversion import narrow
 from tvm_acl_fusion.schedules.codegen.epilogue import evaluate
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, adjacent, concatenated, filled, lanes_of, offset_in_runs, unravel
+from tvm_acl_fusion.schedules.codegen.indexing import (
+    Expr,
+    adjacent,
+    concatenated,
+    filled,
+    lanes_of,
+    offset_in_runs,
+    unravel,
+)
 from tvm_acl_fusion.schedules.codegen.math import PolynomialMath
 from tvm_acl_fusion.schedules.cpu import dot_intrinsics, fallback, neon
 from tvm_acl_fusion.schedules.cpu.rows import Band, row_spans, vectors, window_rows

@@ -87,7 +87,7 @@ class Source:
     def _padded_row(self, conv: Convolution, span: Span, is_interior: Expr, first: Expr) -> _RowReader:
         """A span at the border of a symbolic width reads a padded copy, so that one micro-kernel serves all spans."""
         source, (pixel, step), order = self.operands.source, conv.source.strides[2:], conv.source.memory_order
-        reach = (span.length - 1) * conv.width.stride + (conv.width.kernel - 1) * conv.width.dilation + 1
+        reach = conv.width.reach(span.length)
         own_step = step if order.index(3) > order.index(2) else reach * pixel
         size = (reach - 1) * pixel + (conv.k - 1) * own_step + 1
         # The copy is written through `row` too, because TVM tells LLVM that two buffers never alias.

@@ -1,13 +1,15 @@
 """Loads, stores and thread grids in OpenCL."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from tvm import tirx
 
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, Point, Span
-from tvm_acl_fusion.schedules.codegen.builder import FMA, Argument, MultiplyAdd, let, when
-from tvm_acl_fusion.schedules.codegen.contraction import Axis, is_aligned
+from tvm_acl_fusion.schedules.codegen.builder import FMA, Argument, Array, MultiplyAdd, let, when
+from tvm_acl_fusion.schedules.codegen.contraction import Axis, Contraction, is_aligned
 from tvm_acl_fusion.schedules.codegen.conversion import narrow
 from tvm_acl_fusion.schedules.codegen.epilogue import evaluate
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div, lanes_of, offset_in_runs, unravel, within
@@ -26,6 +28,15 @@ from tvm_acl_fusion.schedules.ops import Epilogue
 from tvm_acl_fusion.schedules.ops.dims import Size, typical
 from tvm_acl_fusion.schedules.ops.dots import Dot
 from tvm_acl_fusion.schedules.ops.targets import GpuTarget
+
+
+class GemmBlock(NamedTuple):
+    """The block of rows and the panel that a work-group is to compute, for one of its threads."""
+
+    thread: Expr
+    group: Expr
+    panel: Expr
+    block: Expr
 
 
 def _is_vector(tensor: Argument, lanes: int) -> bool:
@@ -85,6 +96,18 @@ class GpuCodegen(Codegen):
             for i in range(lanes_of(root))
         ]
         return [pack(values) for values in zip(*by_lane, strict=True)]
+
+    def local_array(self, name: str, size: int, lanes: int, dtype: str) -> Array:
+        return Array.allocate(name, size, lanes, "shared", dtype)
+
+    def own_rows(self, contraction: Contraction, source: Argument) -> Contraction:
+        """The part of a GEMM that `gemm_blocks` covers."""
+        return contraction
+
+    def gemm_blocks(self, contraction: Contraction, height: int, panel: int, threads: int) -> Iterator[GemmBlock]:
+        grid = (contraction.groups, ceil_div(contraction.n, panel), ceil_div(contraction.m, height))
+        with work_groups(math.prod(grid), threads) as (index, thread):
+            yield GemmBlock(thread, *(let(digit) for digit in unravel(index, grid)))
 
     @contextmanager
     def _threads(self, count: Size) -> Iterator[Expr]:

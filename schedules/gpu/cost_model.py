@@ -2,7 +2,10 @@
 
 import itertools
 import math
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, cached_property
+
+import numpy as np
 
 from tvm_acl_fusion.schedules.codegen.contraction import Contraction
 from tvm_acl_fusion.schedules.codegen.indexing import ceil_div
@@ -28,10 +31,26 @@ _MOST_PREFETCHED = 10  # vectors that a thread holds for the next step
 _TILES = [(1, 4), (2, 4), (4, 4), (7, 4), (8, 4), (4, 8), (8, 8)]
 
 
-def resident_groups(tile: RegisterTile, registers: float) -> int:
+class TileTable:
+    """The sizes of many tiles as arrays, so that a cost model estimates them all at once."""
+
+    def __init__(self, tiles: Sequence[RegisterTile]) -> None:
+        self.tiles = tiles
+
+    def __getattr__(self, name: str) -> np.ndarray:
+        self.__dict__[name] = column = np.array([getattr(tile, name) for tile in self.tiles]).T
+        return column
+
+    @cached_property
+    def local_bytes(self) -> np.ndarray:
+        return np.array([4 * VECTOR * sum(tile.local_arrays.values()) for tile in self.tiles])
+
+
+def resident_groups(tile: TileTable, registers: np.ndarray) -> np.ndarray:
     """The number of work-groups that a core holds at once, if each thread has so many registers."""
-    by_registers = int(_REGISTERS // (registers * math.prod(tile.threads)))
-    return max(min(by_registers, _CORE_LOCAL_FLOATS // max(tile.local_floats, 1), _GROUPS_A_CORE), 1)
+    by_registers = _REGISTERS // (registers * math.prod(tile.threads))
+    by_memory = _CORE_LOCAL_FLOATS // np.maximum(tile.local_floats, 1)
+    return np.clip(np.minimum(by_registers, by_memory), 1, _GROUPS_A_CORE)
 
 
 @cache
@@ -49,10 +68,9 @@ def legal_tiles(dot: Dot, target: GpuTarget) -> list[RegisterTile]:
     ]
 
 
-def cycles(contraction: Contraction, tile: RegisterTile, target: GpuTarget) -> float:
+def cycles(contraction: Contraction, tile: TileTable, per_core: np.ndarray | int) -> np.ndarray:
+    """For a core that runs so many work-groups."""
     threads, height = math.prod(tile.threads), tile.height
-    groups = contraction.groups * ceil_div(contraction.m, height) * ceil_div(contraction.n, tile.panel)
-    per_core = ceil_div(groups, target.cores)
     warps = per_core * ceil_div(threads, _WARP)
     registers = tile.m0 * tile.n0 + VECTOR * (tile.m0 + tile.n0 + 2 * tile.prefetched_vectors) + 32
     waves = ceil_div(per_core, resident_groups(tile, registers))
@@ -64,6 +82,6 @@ def cycles(contraction: Contraction, tile: RegisterTile, target: GpuTarget) -> f
         + per_core * (height + tile.panel) * tile.k_step * _GLOBAL_LOAD
         + waves * _STEP
     )
-    storing = per_core * height * (tile.panel * _STORE + max(0, _WARP - tile.panel) * _NARROW_STORE)
+    storing = per_core * height * (tile.panel * _STORE + np.maximum(0, _WARP - tile.panel) * _NARROW_STORE)
     steps = ceil_div(contraction.taps * contraction.k, tile.k_step)
-    return float(steps * step + storing + waves * tile.threads[2] * _SPLIT_K)
+    return np.asarray(steps * step + storing + waves * tile.threads[2] * _SPLIT_K)

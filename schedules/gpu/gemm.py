@@ -23,8 +23,19 @@ from tvm_acl_fusion.schedules.codegen.backend import EpilogueWriter, GemmOperand
 from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, Array, let, loop, summation_block, when
 from tvm_acl_fusion.schedules.codegen.contraction import Contraction
 from tvm_acl_fusion.schedules.codegen.conversion import widen
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, guarded, lanes_of, round_up, unravel
-from tvm_acl_fusion.schedules.gpu.opencl import VECTOR, as_type, barrier, lane, load_aligned, pack, work_groups
+from tvm_acl_fusion.schedules.codegen.indexing import (
+    Expr,
+    all_of,
+    ceil_div,
+    filled,
+    guarded,
+    lanes_of,
+    round_up,
+    unravel,
+)
+from tvm_acl_fusion.schedules.gpu.backend import GpuCodegen
+from tvm_acl_fusion.schedules.gpu.opencl import VECTOR, as_type, barrier, lane, load_aligned, pack
+from tvm_acl_fusion.schedules.gpu.prologue import Prologue
 from tvm_acl_fusion.schedules.ops import Declined
 from tvm_acl_fusion.schedules.ops.dims import is_symbolic
 from tvm_acl_fusion.schedules.ops.dots import FLOAT32, Dot
@@ -76,6 +87,16 @@ class RegisterTile:
         staging = VECTOR * self.staged_weights_offset(self.k_step * self.panel // VECTOR) if self.is_staged else 0
         return max(staging, self.threads[2] * self.height * self.panel if self.threads[2] > 1 else 0)
 
+    @property
+    def word(self) -> str:
+        """The type of the operands, and of local memory."""
+        return "int32" if self.dot.is_packed else "float32"
+
+    @property
+    def local_arrays(self) -> dict[tuple[str, str], int]:
+        """The vectors in each of its local arrays, by name and type."""
+        return {("local", self.word): self.local_floats // VECTOR} if self.local_floats else {}
+
     def fields(self) -> dict[str, Any]:
         sizes = {"m0": self.m0, "n0": self.n0, "k0": self.k0, "threads": self.threads}
         return sizes | {"staged": self.is_staged, "dot": self.dot.name}
@@ -112,6 +133,8 @@ class WorkGroupLoopNest:
     def __init__(
         self, contraction: Contraction, config: RegisterTile, operands: GemmOperands, writer: EpilogueWriter
     ) -> None:
+        assert isinstance(writer.codegen, GpuCodegen)
+        self.codegen, contraction = writer.codegen, writer.codegen.own_rows(contraction, operands.source)
         self.contraction, self.config, self.operands, self.writer = contraction, config, operands, writer
         self.source, self.weights, self.rows = (
             operands.source,
@@ -120,20 +143,19 @@ class WorkGroupLoopNest:
         )
         self.lanes = min(config.n0, VECTOR)
         self.height, self.width = config.height, config.panel // self.lanes  # of a work-group's tile
-        self.word = "int32" if config.dot.is_packed else "float32"  # the type of the operands, and of local memory
+        self.word = config.word
         self.size = math.prod(config.threads)
         self.padded_k = round_up(contraction.taps * contraction.k, config.k_step)
 
     def emit(self) -> None:
         contraction, config = self.contraction, self.config
         panels = ceil_div(contraction.n, config.panel)
-        grid = (contraction.groups, panels, ceil_div(contraction.m, self.height))
-        with work_groups(math.prod(grid), self.size) as (index, self.thread):
-            self.group, panel, block = (let(digit) for digit in unravel(index, grid))
+        for place in self.codegen.gemm_blocks(contraction, self.height, config.panel, self.size):
+            self.thread, self.group, panel, block = place
             self.first_row, self.first_column = block * self.height, panel * config.panel
             self.panel_start = let((self.group * panels + panel) * (self.padded_k * config.panel), "panel")
             if size := config.local_floats // self.lanes:
-                self.local = Array.allocate("local", size, self.lanes, "shared", self.word)
+                self.local = self.codegen.local_array("local", size, self.lanes, self.word)
             for row, vector, value in self._totals(self._accumulate()):
                 self._finish(row, vector, value)
 
@@ -159,7 +181,13 @@ class WorkGroupLoopNest:
         return widen(load_aligned(tensor, offset, lanes), tensor.info, self.writer.codegen.math)
 
     def _load_source(self, offset: Expr, lanes: int, exists: Expr) -> Expr:
-        return guarded(exists, self._load(self.source, offset, lanes), self.operands.padding)
+        if exists is True or not isinstance(self.source, Prologue):
+            return guarded(exists, self._load(self.source, offset, lanes), self.operands.padding)
+        computed = Array.allocate("computed", 1, lanes, dtype=self.word)
+        computed[0] = filled(self.operands.padding, lanes, self.word)
+        with when(exists):
+            computed[0] = self._load(self.source, offset, lanes)
+        return computed[0]
 
     def _locate(self, row: Expr, tap: Expr) -> tuple[Expr, Expr]:
         """Rows past the end repeat the last one. Their results are never stored."""

@@ -3,6 +3,7 @@
 No device needs an extension, because each definition that uses one can do without. Our runtime sets `NVIDIA_SM`.
 """
 
+import itertools
 import math
 
 import numpy as np
@@ -33,6 +34,12 @@ float round_to_half(float value) {
   ushort bits;
   vstore_half(value, 0, (half*)&bits);
   return vload_half(0, (const half*)&bits);
+}""",
+    "word_of_halves": """
+int word_of_halves(float2 values) {
+  int word;
+  vstore_half2(values, 0, (half*)&word);
+  return word;
 }""",
     # Adreno has no fused multiply-add. Products of the 12-bit parts of two floats are exact, unless they underflow.
     "divide_rounded": """
@@ -154,7 +161,30 @@ void {store}(__global half* p, float{n} v) {{
     }
 
 
-_DEFINITIONS |= {name: text for x in VECTOR_TYPES for n in (1, 2, 4, 8) for name, text in _accesses(x, n).items()}
+def _local_accesses(dtype: str, lanes: int) -> dict[str, str]:
+    """For an element of any type at an index into an array of vectors."""
+    load, store, n = f"load_local_{dtype}x{lanes}", f"store_local_{dtype}x{lanes}", lanes if lanes > 1 else ""
+    bits = C_TYPES.get(dtype, "ushort")
+    place = f"(*(__local {bits}{n}*)((__local {bits}*)(p) + (i)))"
+    if dtype != "float16":
+        return {load: f"#define {load}(p, i) {place}", store: f"#define {store}(p, i, v) ({place} = (v))"}
+    return {
+        load: f"""
+float{n} {load}(__local void* p, int i) {{
+  ushort{n} bits = {place};
+  return vload_half{n}(0, (const half*)&bits);
+}}""",
+        store: f"""
+void {store}(__local void* p, int i, float{n} v) {{
+  ushort{n} bits;
+  vstore_half{n}(v, 0, (half*)&bits);
+  {place} = bits;
+}}""",
+    }
+
+
+for _dtype, _lanes in itertools.product(VECTOR_TYPES, (1, 2, 4, 8)):
+    _DEFINITIONS |= _accesses(_dtype, _lanes) | _local_accesses(_dtype, _lanes)
 
 
 def _is_half(value: Expr) -> bool:

@@ -1,5 +1,6 @@
 """The parts of OpenCL C that TVM's code generator does not reach by itself."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -35,7 +36,7 @@ def barrier() -> None:
 
 def load_at(address: Expr, dtype: str, lanes: int) -> Expr:
     """An aligned vector. Halves arrive as float32."""
-    return tirx.call_extern(vector_type(lanes, _held_as(dtype)), f"load_{dtype}x{lanes}", address)
+    return tirx.call_extern(vector_type(lanes, held_as(dtype)), f"load_{dtype}x{lanes}", address)
 
 
 def store_at(address: Expr, dtype: str, value: Expr) -> None:
@@ -43,12 +44,22 @@ def store_at(address: Expr, dtype: str, value: Expr) -> None:
     run(tirx.call_extern("int32", f"store_{dtype}x{lanes_of(value)}", address, value))
 
 
+class VirtualTensor(Argument, ABC):
+    """Stands in for a kernel's argument, though it is not in global memory."""
+
+    @abstractmethod
+    def load(self, offset: Expr, lanes: int) -> Expr:
+        """As `load_aligned`. It may emit statements."""
+
+
 def load_aligned(tensor: Argument, offset: Expr, lanes: int) -> Expr:
+    if isinstance(tensor, VirtualTensor):
+        return tensor.load(offset, lanes)
     dtype = tensor.info.dtype
-    return tensor[offset].astype(_held_as(dtype)) if lanes == 1 else load_at(tensor.address(offset), dtype, lanes)
+    return tensor[offset].astype(held_as(dtype)) if lanes == 1 else load_at(tensor.address(offset), dtype, lanes)
 
 
-def _held_as(dtype: str) -> str:
+def held_as(dtype: str) -> str:
     return "float32" if dtype == "float16" else dtype
 
 

@@ -4,9 +4,11 @@ import itertools
 import math
 from functools import cache
 
+import numpy as np
+
 from tvm_acl_fusion.schedules.codegen.contraction import Contraction
 from tvm_acl_fusion.schedules.codegen.indexing import ceil_div
-from tvm_acl_fusion.schedules.gpu.cost_model import resident_groups
+from tvm_acl_fusion.schedules.gpu.cost_model import TileTable, resident_groups
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR
 from tvm_acl_fusion.schedules.gpu.tensor_cores import CHUNK, WARP, StagedTensorCoreTile, TensorCoreTile
 from tvm_acl_fusion.schedules.ops.dots import Dot
@@ -33,18 +35,18 @@ def legal_tiles(dot: Dot, target: GpuTarget) -> list[TensorCoreTile]:
     return [tile for tile in every if not tile.check(None, target)]
 
 
-def cycles(contraction: Contraction, tile: TensorCoreTile, target: GpuTarget) -> float:
-    threads, height, split_k = math.prod(tile.threads), tile.height, tile.threads[2]
-    groups = contraction.groups * ceil_div(contraction.m, height) * ceil_div(contraction.n, tile.panel)
-    per_core, chunks = ceil_div(groups, target.cores), tile.k0 // CHUNK
+def cycles(contraction: Contraction, tile: TileTable, per_core: np.ndarray | int) -> np.ndarray:
+    """For a core that runs so many work-groups."""
+    threads, height, split_k, chunks = math.prod(tile.threads), tile.height, tile.threads[2], tile.k0 // CHUNK
     warps, sums = per_core * threads // math.prod(WARP), chunks * tile.m0 * tile.n0
     waves = ceil_div(per_core, resident_groups(tile, tile.registers))
-    fetched = height * tile.k_step / VECTOR / threads if tile.is_staged else chunks * tile.m0
+    fetched = np.where(tile.is_staged, height * tile.k_step / VECTOR / threads, chunks * tile.m0)
+    wait, load, word = (np.where(tile.is_staged, staged, plain) for plain, staged in (_STEP, _LOAD, _WORD))
     step = (
-        waves * (_STEP[tile.is_staged] + sums * _MULTIPLY + fetched * (contraction.taps > 1) * _WINDOW_LOAD)
-        + warps * tile.loads * _LOAD[tile.is_staged]
-        + per_core * (height + tile.panel) * tile.k_step * _WORD[tile.is_staged]
+        waves * (wait + sums * _MULTIPLY + fetched * (contraction.taps > 1) * _WINDOW_LOAD)
+        + warps * tile.loads * load
+        + per_core * (height + tile.panel) * tile.k_step * word
     )
     ending = per_core * (_GROUP + height * tile.panel * (_STORE + _SPLIT_K * split_k * (split_k > 1)))
     steps = ceil_div(contraction.taps * contraction.k, tile.k_step)
-    return float(steps * step + ending + sums * _CODE)
+    return np.asarray(steps * step + ending + sums * _CODE)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from tvm import tirx
 
 from tvm_acl_fusion.schedules.codegen.backend import EpilogueWriter, GemmOperands
-from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Array, let, loop, summation_block
+from tvm_acl_fusion.schedules.codegen.builder import Accumulators, let, loop, summation_block
 from tvm_acl_fusion.schedules.codegen.contraction import Contraction
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, unravel
 from tvm_acl_fusion.schedules.gpu.gemm import RegisterTile, Sum, WorkGroupLoopNest
@@ -53,6 +53,10 @@ class TensorCoreTile(RegisterTile):
         vectors = self.prefetched_vectors + self.loads * CHUNK / self.k0 if self.is_staged else self.loads
         return self.m0 * self.n0 + math.ceil(VECTOR * vectors) + 24
 
+    @property
+    def local_arrays(self) -> dict[tuple[str, str], int]:
+        return super().local_arrays | {("exchange", self.word): math.prod(self.threads) * EXCHANGE // VECTOR}
+
     def check(self, contraction: Contraction | None, target: Target) -> Declined | None:
         down, across, _ = self.threads
         if self.m0 % 2 or self.n0 % COLUMNS or self.k0 % CHUNK or down % WARP[0] or across % WARP[1]:
@@ -82,7 +86,7 @@ class _WarpLoopNest(WorkGroupLoopNest):
         self.k_part, warp_row, warp_column, g, t = (let(digit) for digit in unravel(self.thread, (*warps, *WARP)))
         rows = [warp_row * WARP[0] + g + m * down for m in range(config.m0)]
         blocks = [(warp_column + b * warps[2]) * WARP[0] for b in range(config.n0 // COLUMNS)]  # in vectors
-        exchange = Array.allocate("exchange", self.size * EXCHANGE // VECTOR, VECTOR, "shared", self.word)
+        exchange = self.codegen.local_array("exchange", self.size * EXCHANGE // VECTOR, VECTOR, self.word)
         # For each pair of rows, each block and each lane of its vectors: two rows of two columns.
         tile = Accumulators(
             len(rows) // 2, len(blocks) * VECTOR, VECTOR, block=summation_block(self.padded_k // split_k)

@@ -1,10 +1,16 @@
 """Chooses a GPU's GEMM tiles: staged through local memory where that is on the chip, and in registers elsewhere."""
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
+import numpy as np
+
 from tvm_acl_fusion.schedules.codegen.contraction import Contraction
+from tvm_acl_fusion.schedules.codegen.indexing import ceil_div
 from tvm_acl_fusion.schedules.gpu import cost_model, tensor_core_cost_model
+from tvm_acl_fusion.schedules.gpu.cost_model import TileTable
 from tvm_acl_fusion.schedules.gpu.gemm import RegisterTile, StagedTile
 from tvm_acl_fusion.schedules.gpu.mobile import tiles as mobile_tiles
 from tvm_acl_fusion.schedules.gpu.mobile.gemm import PointerTile
@@ -14,6 +20,7 @@ from tvm_acl_fusion.schedules.ops.dots import DOTS, FLOAT16, FLOAT32, TENSOR_COR
 from tvm_acl_fusion.schedules.ops.targets import GpuTarget
 
 _BYTES_A_CYCLE = 9  # that one core moves to or from memory
+_MOST_RANKED = 120
 
 
 def _follows_pointers(dot: Dot, target: GpuTarget) -> bool:
@@ -43,12 +50,42 @@ def launch_cycles(tensors: Sequence[TensorInfo], target: GpuTarget) -> float:
     return cost_model.LAUNCH + sum(tensor.nbytes for tensor in tensors) / _BYTES_A_CYCLE / target.cores
 
 
+def _model(dot: Dot) -> Any:
+    return tensor_core_cost_model if dot in TENSOR_CORE_DOTS else cost_model
+
+
+@cache
+def _table(dot: Dot, target: GpuTarget, threads: int | None = None) -> TileTable:
+    return TileTable([x for x in _model(dot).legal_tiles(dot, target) if threads in (None, math.prod(x.threads))])
+
+
+def blocks_per_core(gemm: Contraction, tile: RegisterTile | TileTable, target: GpuTarget) -> Any:
+    return ceil_div(gemm.groups * ceil_div(gemm.m, tile.height) * ceil_div(gemm.n, tile.panel), target.cores)
+
+
+def tile_cycles(gemm: Contraction, tile: RegisterTile, target: GpuTarget) -> float:
+    return float(_model(tile.dot).cycles(gemm, TileTable([tile]), blocks_per_core(gemm, tile, target))[0])
+
+
 def _ranked(gemm: Contraction, dot: Dot, target: GpuTarget) -> list[tuple[float, RegisterTile]]:
-    model = tensor_core_cost_model if dot in TENSOR_CORE_DOTS else cost_model
-    gemm = gemm.at_typical_size()
-    return sorted(
-        ((model.cycles(gemm, x, target), x) for x in model.legal_tiles(dot, target)), key=lambda pair: pair[0]
-    )
+    gemm, table = gemm.at_typical_size(), _table(dot, target)
+    estimates = _model(dot).cycles(gemm, table, blocks_per_core(gemm, table, target))
+    return [(float(estimates[i]), table.tiles[i]) for i in np.argsort(estimates, kind="stable")[:_MOST_RANKED]]
+
+
+def best_in_region(
+    gemm: Contraction, dot: Dot, target: GpuTarget, m: int, n: int, per_core: int, local_bytes: int, latency: int
+) -> tuple[float, RegisterTile] | None:
+    """For work-groups of the largest size that each compute m rows by n columns, one block after another."""
+    table = _table(dot, target, target.work_group)
+    if not table.tiles:
+        return None
+    blocks, panels = ceil_div(m, table.height), ceil_div(n, table.panel)
+    in_slices = (n % table.panel == 0) & (ceil_div(gemm.n, table.panel) % panels == 0)
+    is_legal = (table.local_bytes <= local_bytes) & (in_slices | (n >= gemm.n))
+    estimates = blocks * panels * (_model(dot).cycles(gemm, table, per_core) + latency * ceil_div(per_core, 2))
+    best = int(np.argmin(np.where(is_legal, estimates, np.inf)))
+    return (float(estimates[best]), table.tiles[best]) if is_legal[best] else None
 
 
 def cycles(gemm: Contraction, target: GpuTarget, dot: Dot = FLOAT32) -> float:
@@ -67,7 +104,7 @@ def candidates(gemm: Contraction, dot: Dot, target: GpuTarget) -> Sequence[Regis
     if _follows_pointers(dot, target):
         return mobile_tiles.candidates(gemm, dot, target)
     if dot in TENSOR_CORE_DOTS:
-        return [tile for _, tile in _ranked(gemm, dot, target)[:120]]
-    best = [tile for _, tile in _ranked(gemm, dot, target)[:60]]
+        return [tile for _, tile in _ranked(gemm, dot, target)]
+    best = [tile for _, tile in _ranked(gemm, dot, target)[: _MOST_RANKED // 2]]
     # A cache can serve as well as staging, and needs no barriers.
     return [kind(x.m0, x.n0, x.k0, x.threads, dot) for x in best for kind in (StagedTile, RegisterTile)]

@@ -83,13 +83,14 @@ def _print_plan(plan: Mapping[str, Any]) -> None:
         details = _config(group["config"]), _memory(group["memory"]), ", ".join(group["nodes"])
         rows.append([group["step"], " → ".join(group["ops"]), "×".join(map(str, group["shape"])), method, *details])
     console.print_table([">step", "fused operators", "output", "method", "config", "auxiliary memory", "nodes"], rows)
-    links = defaultdict(list)
-    for group in (group for group in plan["groups"] if group.get("chain")):
-        links["yes" if group["chain"]["fused"] else "no", group["chain"]["reason"]].append(str(group["step"]))
-    if links:
+    decisions = defaultdict(list)
+    for group in plan["groups"]:
+        for x in group.get("fusions", ()):  # a compiled file of version 1 has none
+            decisions[x["kind"], "yes" if x["fused"] else "no", x["reason"]].append(str(group["step"]))
+    if decisions:
         print()
-        rows = [[*link, ", ".join(steps)] for link, steps in sorted(links.items(), reverse=True)]
-        console.print_table(["in one kernel with the step before", "why", "steps"], rows)
+        rows = [[*decision, ", ".join(steps)] for decision, steps in sorted(decisions.items())]
+        console.print_table(["fusion across layers", "made", "why", "steps"], rows)
     if plan["unfused"]:
         print()
         rows = [[entry["step"], entry["op"], entry["reason"], ", ".join(entry["nodes"])] for entry in plan["unfused"]]

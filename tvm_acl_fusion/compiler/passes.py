@@ -102,7 +102,7 @@ PASSES = [
     _on_regions(
         "select_algorithms", lambda graph, c: lowering.select_algorithms(graph, c.target, c.options.best_configs)
     ),
-    _on_regions("lower", lambda graph, c: lowering.lower(graph, c.target)),
+    _on_regions("lower", lambda graph, c: lowering.lower(graph, c.target, c.options.best_configs.link, c.options.fuse)),
     # The Relax module
     _on_module("call_kernels", lambda c: calls.call_kernels(c.module, c.regions, c.parameters)),
     _on_module("lower_symbolic_fallbacks", lambda c: lower_symbolic_fallbacks(c.module) if c.shapes else c.module),

@@ -8,7 +8,7 @@ from tvm_acl_fusion.compiler.passes import Compilation
 from tvm_acl_fusion.graph.fused_graph import Buffer, Fallback
 from tvm_acl_fusion.graph.workload import Memory, Unit, Workload
 from tvm_acl_fusion.relay_patterns.blocks import op_name, origins_of
-from tvm_acl_fusion.schedules.ops import Declined, typical
+from tvm_acl_fusion.schedules.ops import typical
 
 
 def _describe_fallback(step: Fallback) -> dict[str, Any]:
@@ -17,13 +17,6 @@ def _describe_fallback(step: Fallback) -> dict[str, Any]:
     if name.startswith("call_"):
         name = str(getattr(call.args[0], "name_hint", None) or getattr(call.args[0], "global_symbol", name))
     return {"op": name, "nodes": origins_of(call), "reason": step.source.reason}
-
-
-def _describe_link(declined: Declined | None) -> dict[str, Any]:
-    return {
-        "fused": not declined,
-        "reason": declined.reason if declined else "its input would not stay in the L2 cache",
-    }
 
 
 def describe(compilation: Compilation) -> dict[str, Any]:
@@ -59,7 +52,7 @@ def _describe_steps(workload: Workload, groups: list[dict[str, Any]], unfused: l
             "method": group.method,
             "config": group.choice and group.choice.fields(workload.target),
             "tuned": group.tuned,
-            "chain": _describe_link(workload.links[index]) if index in workload.links else None,
+            "fusions": [decision._asdict() for decision in group.decisions],
             "kernels": [{"name": unit.id, "stage": unit.stage, "flops": unit.kernel.flops} for unit in units[index]],
             "memory": [
                 {"name": tensor.name, "bytes": tensor.size, "alignment": tensor.alignment, "lifetime": tensor.lifetime}
@@ -77,4 +70,5 @@ def _describe_steps(workload: Workload, groups: list[dict[str, Any]], unfused: l
         elif step.source.reason:
             unfused.append(_describe_fallback(step) | order)
         is_listed = len(groups) + len(unfused) > position
-        producers.update(dict.fromkeys(graph.writes(step), {position} if is_listed else after))
+        for buffer in graph.writes(step):
+            producers[buffer] |= {position} if is_listed else after

@@ -148,7 +148,9 @@ class _Placer:
         if isinstance(step, Fallback) and (name := _movement(step)):
             call = step.source.binding.value
             shape = info_of(call.args[0]).shape
-            moved = scatter.before_reshape(shape) if name in RESHAPES else scatter.before_transpose(permutation_of(call))
+            moved = (
+                scatter.before_reshape(shape) if name in RESHAPES else scatter.before_transpose(permutation_of(call))
+            )
             return [_Part(step.inputs[0], replace(info, shape=shape), moved)] if moved and shape else None
         operands, axis = self._operands(step)
         sizes = [own.shape[axis] for _, own in operands]
@@ -211,7 +213,8 @@ class _Placer:
 
     def _store_from_producer(self, part: _Part, result: _Result) -> None:
         found, place = self._writer(part.buffer), _placed(result.info, part.scatter)
-        assert found and isinstance(group := found[0][found[1]], OperatorGraph)
+        group = self._step_writing(part.buffer)
+        assert found and isinstance(group, OperatorGraph)
         node = next(x for x in group.nodes if x.output in group.outputs and self.buffers[x.output] is part.buffer)
         dequantize = None
         if part.info.quantization:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tvm_acl_fusion.errors import GraphError
-from tvm_acl_fusion.graph.chains import merge_chains
+from tvm_acl_fusion.graph.chains import Chains, TunedLinks
 from tvm_acl_fusion.graph.epilogue import lower_epilogue
 from tvm_acl_fusion.graph.fused_graph import Fallback, FusedGraph
 from tvm_acl_fusion.graph.lookup import split_at_lookup
 from tvm_acl_fusion.graph.operator_graph import OperatorGraph
-from tvm_acl_fusion.graph.workload import Lifetime, Memory, Stage, Unit, Workload, WorkloadTensor
+from tvm_acl_fusion.graph.workload import Lifetime, Link, Memory, Stage, Unit, Workload, WorkloadTensor
 from tvm_acl_fusion.schedules.codegen.scalars import extract_scalars, extract_sizes
 from tvm_acl_fusion.schedules.ops import MAX_ELEMENTS, TensorInfo
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
@@ -32,25 +32,20 @@ def select_algorithms(graph: FusedGraph, target: Target, tuned: Callable[[Proble
     return replace(graph, steps=[step if isinstance(step, Fallback) else select(step) for step in graph.steps])
 
 
-def lower(graph: FusedGraph, target: Target) -> Workload:
-    """Plans the kernels of each operator graph. A kernel that reads only weights goes into the Prepare stage."""
-    infos, weights = dict(graph.tensors), {name for name, buffer in graph.buffers.items() if buffer.is_weights}
+def _weights(graph: FusedGraph) -> set[str]:
+    return {name for name, buffer in graph.buffers.items() if buffer.is_weights}
+
+
+def _plan(
+    graph: FusedGraph, groups: Sequence[OperatorGraph], target: Target
+) -> tuple[list[Unit], dict[str, TensorInfo]]:
+    """The kernels of each operator graph, and all tensors. One that reads only weights goes into the Prepare stage."""
+    infos, weights = dict(graph.tensors), _weights(graph)
     units: list[Unit] = []
     prepared: dict[tuple[Kernel, tuple[str, ...]], int] = {}
-    launches: Counter[str] = Counter()
-    is_quantized = [group.is_quantized(graph.tensors) for group in graph.groups]
 
     def add(stage: Stage, kernel: Kernel, inputs: tuple[str, ...], outputs: tuple[str, ...], group: int) -> None:
         units.append(Unit("", stage, kernel, inputs, outputs, (group,)))
-
-    def with_arguments(unit: Unit) -> Unit:
-        takes_scales = any(
-            is_quantized[group] for group in (unit.groups if unit.stage is Stage.RUN else unit.groups[:1])
-        )
-        kernel, scalars = extract_scalars(unit.kernel) if takes_scales else (unit.kernel, ())
-        kernel, sizes = extract_sizes(kernel)
-        launches[kernel.name] += 1
-        return replace(unit, id=f"{kernel.name}.{launches[kernel.name] - 1}", kernel=kernel, scalars=(*scalars, *sizes))
 
     def add_auxiliary(kernel: Kernel, inputs: tuple[str, ...], group: int) -> str:
         if (index := prepared.get((kernel, inputs))) is not None:  # layers that share weights pack them once
@@ -60,7 +55,7 @@ def lower(graph: FusedGraph, target: Target) -> Workload:
         infos[name] = kernel.epilogue.outputs[0]
         is_constant = weights.issuperset(inputs) and not infos[name].is_symbolic
         if infos[name].is_too_large:
-            root = graph.groups[group].root
+            root = groups[group].root
             where = " ".join([root.op.name, *map(repr, root.origins)])
             raise GraphError(f"{where}: too large: {kernel.label} would give over {MAX_ELEMENTS:,} elements")
         if is_constant:
@@ -68,7 +63,7 @@ def lower(graph: FusedGraph, target: Target) -> Workload:
         add(Stage.PREPARE if is_constant else Stage.RUN, kernel, inputs, (name,), group)
         return name
 
-    for index, group in enumerate(graph.groups):
+    for index, group in enumerate(groups):
         assert group.choice
         head, *lookup = split_at_lookup(group, graph.tensors, target) or (group,)
         epilogue, epilogue_inputs = lower_epilogue(head, graph.tensors)
@@ -80,10 +75,34 @@ def lower(graph: FusedGraph, target: Target) -> Workload:
         if lookup:
             kernel, inputs = lookup[1], (add_auxiliary(kernel, inputs, index), add_auxiliary(lookup[0], (), index))
         add(Stage.RUN, kernel, inputs, group.outputs, index)
-    merged, links = merge_chains(units, graph, target)
-    units = list(map(with_arguments, merged))
-    tensors = _describe_tensors(units, infos, graph.tensors, weights)
-    return Workload(target, tuple(graph.groups), tensors, tuple(units), graph, links)
+    return units, infos
+
+
+def lower(
+    graph: FusedGraph, target: Target, tuned: TunedLinks = lambda producer, consumer: None, fuse: bool = True
+) -> Workload:
+    groups, links = graph.groups, list[Link]()
+    units, infos = _plan(graph, groups, target)
+    if fuse:
+        chains = Chains(units, graph, target, tuned)
+        if [group.choice for group in chains.groups] != [group.choice for group in groups]:
+            units, infos = _plan(graph, chains.groups, target)
+        groups, links, units = chains.groups, chains.links, chains.merge(units)
+    launches: Counter[str] = Counter()
+    is_quantized = [group.is_quantized(graph.tensors) for group in groups]
+
+    def with_arguments(unit: Unit) -> Unit:
+        takes_scales = any(
+            is_quantized[group] for group in (unit.groups if unit.stage is Stage.RUN else unit.groups[:1])
+        )
+        kernel, scalars = extract_scalars(unit.kernel) if takes_scales else (unit.kernel, ())
+        kernel, sizes = extract_sizes(kernel)
+        launches[kernel.name] += 1
+        return replace(unit, id=f"{kernel.name}.{launches[kernel.name] - 1}", kernel=kernel, scalars=(*scalars, *sizes))
+
+    units = list(map(with_arguments, units))
+    tensors = _describe_tensors(units, infos, graph.tensors, _weights(graph))
+    return Workload(target, tuple(groups), tensors, tuple(units), graph, tuple(links))
 
 
 def _describe_tensors(

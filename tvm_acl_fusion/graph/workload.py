@@ -1,14 +1,14 @@
 """A workload: the tensors and kernels that operator graphs lower to for one target. It is plain data."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 from tvm_acl_fusion.graph.fused_graph import FusedGraph
 from tvm_acl_fusion.graph.operator_graph import OperatorGraph
-from tvm_acl_fusion.schedules.ops import Declined, TensorInfo
+from tvm_acl_fusion.schedules.ops import TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size
-from tvm_acl_fusion.schedules.ops.kernel import Kernel
+from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import Target
 
 ALIGNMENT = 64  # bytes; TVM's allocators give every buffer this
@@ -59,15 +59,22 @@ class Unit:
     scalars: tuple[Size, ...] = ()  # arguments before the tensors
 
 
+class Link(NamedTuple):
+    """A group that may share a kernel with the one before it."""
+
+    consumer: int
+    problems: tuple[Problem, Problem]
+    fused: bool
+
+
 @dataclass(frozen=True)
 class Workload:
     target: Target
     groups: tuple[OperatorGraph, ...]
     tensors: tuple[WorkloadTensor, ...]
     units: tuple[Unit, ...]  # in topological order
-    graph: FusedGraph = field(compare=False, repr=False)  # that it was lowered from
-    # For each group that could join the kernel before it in a chain: why it did not, or None.
-    links: Mapping[int, Declined | None] = field(compare=False, repr=False)
+    graph: FusedGraph = field(compare=False, repr=False)  # that it was lowered from, with the layers' own configs
+    links: tuple[Link, ...] = field(compare=False, repr=False)
 
     @property
     def auxiliary_memory(self) -> tuple[WorkloadTensor, ...]:

@@ -26,6 +26,10 @@ class BestConfigs:
         records = self.records.get(key_of([problem])) or self.records.get(key_of([unsliced]))
         return next(iter(History(problem, self.target, records).kept()), None) if records and self.target else None
 
+    def link(self, producer: Problem, consumer: Problem) -> bool | None:
+        """Whether two layers were measured to be faster as one kernel."""
+        return None
+
     def summary(self, applied: Iterable[Problem]) -> dict[str, Any]:
         count = len({key_of([problem]) for problem in applied})
         return {"applied": count, "device": self.device, "other_devices": list(self.other_devices)}

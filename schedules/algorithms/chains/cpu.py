@@ -7,7 +7,6 @@ for thread:
 Each layer keeps its own emitter, which sees a band's scratch memory as if it were part of the whole tensor.
 """
 
-import inspect
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,29 +15,32 @@ from typing import NamedTuple
 from tvm import ir, tirx
 
 from tvm_acl_fusion.schedules.algorithms.base import tir_kernel
-from tvm_acl_fusion.schedules.algorithms.depthwise import depthwise
-from tvm_acl_fusion.schedules.algorithms.depthwise_neon import integer_depthwise
-from tvm_acl_fusion.schedules.algorithms.elementwise import elementwise
-from tvm_acl_fusion.schedules.algorithms.gemm import implicit_gemm
+from tvm_acl_fusion.schedules.algorithms.chains.layers import Kind, axes_of, emit_layer, inputs_by_layer, kind_of
+from tvm_acl_fusion.schedules.algorithms.depthwise import cpu_config
 from tvm_acl_fusion.schedules.codegen.backend import EpilogueWriter
 from tvm_acl_fusion.schedules.codegen.builder import (
+    Accumulators,
     Argument,
     Array,
     let,
+    loop,
     pragma,
     run,
     scratch,
+    summation_block,
     when,
     while_loop,
 )
-from tvm_acl_fusion.schedules.codegen.contraction import Axis, window_axes
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, as_size, filled
+from tvm_acl_fusion.schedules.codegen.contraction import pixel_offset
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, as_float, as_size, filled, unravel
 from tvm_acl_fusion.schedules.cpu.backend import CpuCodegen
-from tvm_acl_fusion.schedules.cpu.rows import Band
-from tvm_acl_fusion.schedules.ops import Conv2d, Epilogue, TensorInfo
+from tvm_acl_fusion.schedules.cpu.rows import Band, vectors
+from tvm_acl_fusion.schedules.ops import Reduce, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import to_tir, typical
+from tvm_acl_fusion.schedules.ops.dots import FLOAT32
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
-from tvm_acl_fusion.schedules.ops.targets import CpuTarget
+
+_POOL_SPAN = 8  # pixels
 
 # LLVM must not know that the pointer is outside its allocation, nor move accesses from one layer to another.
 _HELPERS = """
@@ -58,30 +60,17 @@ define void @compiler_barrier() {
 """
 
 
-def can_join(kernel: Kernel) -> bool:
-    """Whether the kernel can compute a band of its output's rows."""
-    if kernel.emitter is implicit_gemm:
-        return isinstance(kernel.problem.op, Conv2d) and "zero_row" not in dict(kernel.operands)
-    return kernel.emitter in (depthwise, integer_depthwise) or (
-        kernel.emitter is elementwise and len(kernel.problem.output.shape) == 4
-    )
-
-
 def halo(kernel: Kernel) -> int:
     """The input rows that two adjacent bands of this layer share."""
-    height = window_axes(kernel.problem)[0]
-    return max(_reach(height, 1) - height.stride, 0)
-
-
-def _reach(height: Axis, rows: int) -> int:
-    return (rows - 1) * height.stride + (height.kernel - 1) * height.dilation + 1
+    height = axes_of(kernel)[0]
+    return max(height.reach(1) - height.stride, 0)
 
 
 def _held_rows(layers: Sequence[Kernel], rows: int) -> list[int]:
     """For a band of so many rows, the most rows that each layer computes or that the next one reads."""
     held = [rows]
     for layer in reversed(layers[1:]):
-        held.insert(0, _reach(window_axes(layer.problem)[0], held[0]))
+        held.insert(0, axes_of(layer)[0].reach(held[0]))
     return held
 
 
@@ -92,26 +81,6 @@ def _row_bytes(tensor: TensorInfo) -> int:
 def scratch_bytes(layers: Sequence[Kernel], rows: int) -> int:
     pairs = zip(layers[:-1], _held_rows(layers, rows), strict=False)
     return sum(held * _row_bytes(layer.epilogue.outputs[0]) for layer, held in pairs)
-
-
-def chained(layers: Sequence[Kernel], target: CpuTarget) -> Kernel:
-    """One kernel for these, of which each but the first reads the output of the one before as its first operand."""
-    heights = range(1, typical(layers[-1].problem.output.shape[1]) + 1)
-    rows = max(
-        (x for x in heights if scratch_bytes(layers, x) <= target.core.l2_bytes // 4),
-        default=1,
-    )
-    infos = [info for nth, layer in enumerate(layers) for info in _outer_inputs(layer, nth)]
-    operands = tuple((f"operand{nth}", info) for nth, info in enumerate(infos))
-    label, last = "_".join(layer.label.removesuffix("_conv2d").removeprefix("conv2d_") for layer in layers), layers[-1]
-    flops = sum(layer.flops for layer in layers)
-    return Kernel(
-        f"chain_{label}", chain, last.problem, operands, Epilogue(last.epilogue.outputs), (rows, *layers), flops
-    )
-
-
-def _outer_inputs(layer: Kernel, nth: int) -> tuple[TensorInfo, ...]:
-    return layer.arguments[nth > 0 : -len(layer.epilogue.outputs)]
 
 
 class _Pointer(NamedTuple):
@@ -154,34 +123,51 @@ class _Rows:
         return Argument("band", _Pointer(pointer), self._info)
 
 
+def _emit_row_sums(layer: Kernel, codegen: CpuCodegen, writer: EpilogueWriter, source: Argument) -> None:
+    """Each row of the band is a chunk of the partial sums."""
+    assert codegen.band and isinstance(layer.problem.op, Reduce)
+    batch, height, width, channels = source.info.shape
+    with loop(codegen.band.rows, "row") as row:
+        image, y = (let(digit) for digit in unravel(codegen.band.first + row, (batch, height)))
+        for column, lanes in vectors(channels, 4 * codegen.lanes):
+            total = Accumulators(1, 1, lanes, block=summation_block(width))
+            with loop(width, "x") as x:
+                total[0, 0] += codegen.load(source, pixel_offset(source.info, image, y, x) + column, lanes)
+                total.end_step(x)
+            total.finish()
+            count = as_float(height * width if layer.problem.op.kind == "average" else 1)
+            writer.write(y * batch + image, column, total[0, 0] / filled(count, lanes), lanes)
+
+
 def _emit_layer(layer: Kernel, codegen: CpuCodegen, inputs: Sequence[Argument], outputs: Sequence[Argument]) -> None:
-    operands = dict(zip(dict(layer.operands), inputs, strict=False))
-    writer = EpilogueWriter(codegen, layer.epilogue, inputs[len(operands) :], outputs)
+    writer, kind = EpilogueWriter(codegen, layer.epilogue, inputs[len(layer.operands) :], outputs), kind_of(layer)
     run(tirx.call_extern("void", "compiler_barrier"))
-    if layer.emitter is elementwise:
+    if kind is Kind.ELEMENTWISE:
         assert codegen.band
         width, channels = layer.problem.output.shape[2:]
         for pixel, column, lanes, _ in codegen.points(codegen.band.rows * width, [channels]):
             writer.write(codegen.band.first * width + pixel, column, filled(0, lanes), lanes)
+    elif kind is Kind.SUM:
+        _emit_row_sums(layer, codegen, writer, inputs[0])
     else:
-        with codegen.definitions(layer):
-            inspect.unwrap(layer.emitter)(layer, codegen, writer, **operands)
+        span = cpu_config(layer.problem, _POOL_SPAN, codegen.lanes, FLOAT32) if kind is Kind.POOL else None
+        emit_layer(layer, writer, inputs, span)
     run(tirx.call_extern("void", "compiler_barrier"))
 
 
 @tir_kernel
-def chain(kernel: Kernel, codegen: CpuCodegen, writer: EpilogueWriter, **operands: Argument) -> None:
+def cpu_chain(kernel: Kernel, codegen: CpuCodegen, writer: EpilogueWriter, **operands: Argument) -> None:
     """Rows are counted through the whole batch. A band lies within one image."""
     rows, *layers = kernel.config
-    remaining, held = iter(operands.values()), _held_rows(layers, rows)
-    inputs = [[next(remaining) for _ in _outer_inputs(layer, nth)] for nth, layer in enumerate(layers)]
-    batch, height = kernel.problem.output.shape[:2]
+    inputs = inputs_by_layer(layers, operands.values())
+    summing = layers.pop() if kind_of(layers[-1]) is Kind.SUM else None  # it reads the rows where they are stored
+    held, (batch, height) = _held_rows(layers, rows), layers[-1].problem.output.shape[:2]
 
     def compute(nth: int, image: Expr, top: Expr, bottom: Expr, outputs: Sequence[Argument]) -> None:
         layer, source, ring = layers[nth], [], 0
         with when(top < bottom):
             if nth:
-                axis, between = window_axes(layer.problem)[0], scratches[nth - 1]
+                axis, between = axes_of(layer)[0], scratches[nth - 1]
                 origin, reach = (
                     let(image * axis.size, "origin"),
                     (axis.source(top, 0), axis.source(bottom - 1, axis.kernel - 1) + 1),
@@ -203,5 +189,9 @@ def chain(kernel: Kernel, codegen: CpuCodegen, writer: EpilogueWriter, **operand
             image = let(tirx.truncdiv(next_row[0], to_tir(height)), "image")
             top = let(next_row[0] - image * height, "top")
             bottom = let(tirx.min(top + tirx.min(end_row - next_row[0], rows), height), "bottom")
-            compute(len(layers) - 1, image, top, bottom, writer.outputs)
+            compute(len(layers) - 1, image, top, bottom, writer.outputs[: 1 if summing else None])
+            if summing:
+                band = Band(let(next_row[0], "band"), as_size(let(bottom - top, "rows"), rows))
+                source = writer.outputs[0].seen_as(summing.operands[0][1])
+                _emit_layer(summing, codegen.within(band), [source], writer.outputs[1:])
             next_row[0] = image * height + bottom

@@ -1,0 +1,1 @@
+"""Consecutive layers as one kernel."""
