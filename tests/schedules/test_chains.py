@@ -1,116 +1,139 @@
-"""Chains of layers in one kernel on a CPU, against ONNX Runtime."""
+"""Several layers in one kernel, against ONNX Runtime."""
 
-from dataclasses import replace
-from unittest import mock
+import os
+import subprocess
+import sys
 
+import blocks
 import numpy as np
 import pytest
+from blocks import WINDOW, block, check, decisions, in_precision, kernels, on_cpu, on_gpu, squeeze_excite
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import Net, assert_close, inverted_residual, oracle
-from quantizing import quantized
 
 import tvm_acl_fusion as acl
-from tvm_acl_fusion.compiler.model import compile_model
+from tvm_acl_fusion.compiler.model import lower_model
 from tvm_acl_fusion.compiler.options import resolve_options
-from tvm_acl_fusion.graph import chains
-from tvm_acl_fusion.schedules.cpu import backend
-
-
-def chained(model, cache_bytes, precision=None):
-    """Compiles with every legal link, and with threads. A smaller cache gives lower bands."""
-    options = resolve_options("cpu", precision=precision)
-    spec = options.machine.device_spec
-    machine = replace(options.machine, device_spec=replace(spec, core=replace(spec.core, l2_bytes=cache_bytes)))
-    with mock.patch.object(chains, "_check_gain", return_value=None), mock.patch.object(backend, "_PARALLEL_CYCLES", 0):
-        return compile_model(model, {}, replace(options, machine=machine))
-
-
-def fused(plan):
-    return [bool(group["chain"] and group["chain"]["fused"]) for group in plan["groups"]]
-
+from tvm_acl_fusion.compiler.report import describe
 
 WINDOWS = st.fixed_dictionaries(
     {
-        "kernel": st.sampled_from([1, 2, 3, 5]),
+        "kernel": st.sampled_from([3, 1, 2, 5]),
         "strides": st.lists(st.sampled_from([1, 1, 2, 3]), min_size=2, max_size=2),
         "dilations": st.sampled_from([[1, 1], [1, 1], [2, 1]]),
         "pads": st.lists(st.integers(0, 4), min_size=4, max_size=4),
     }
 )
-LAYERS = st.tuples(st.sampled_from(["pointwise", "depthwise", "depthwise", "conv"]), WINDOWS, st.integers(1, 9))
-
-
-def random_block(layers, size, declared=None):
-    """Starts and ends with a pointwise conv."""
-    net, channels = Net(), 8
-    x = net.conv(net.input(*size[:1], channels, *size[1:], declared=declared), channels, channels, 1)
-    x, outputs = net.Relu(x), []
-    for nth, (kind, window, width) in enumerate(layers):
-        if kind == "pointwise":
-            x, channels = net.conv(x, channels, 4 * width, 1), 4 * width
-            continue
-        reach = [(window["kernel"] - 1) * dilation for dilation in window["dilations"]]
-        pads = [max(pad, (reach[axis % 2] + 1) // 2) for axis, pad in enumerate(window["pads"])]
-        group = channels if kind == "depthwise" else 1
-        x = net.Relu(net.conv(x, channels, channels, **window | {"pads": pads}, group=group))
-        outputs += [x] * (width == 9 and nth > 0)  # a second reader
-    return net.model(net.conv(x, channels, 12, 1), *outputs), net.feeds
-
-
+KINDS = st.sampled_from(["depthwise", "pointwise", "depthwise", "conv", "max", "average", "gate"])
+LAYERS = st.lists(st.tuples(KINDS, WINDOWS, st.integers(1, 9)), min_size=1, max_size=3)
 SIZES = st.tuples(st.integers(1, 2), st.integers(1, 23), st.integers(1, 19))
-CACHES = st.sampled_from([64, 1 << 15, 1 << 20])
+PRECISIONS = st.sampled_from(["fp32", "fp16", "int8"])
+TILES = st.tuples(st.sampled_from([4, 1, 2, 7]), st.sampled_from([4, 1, 7, 8]), st.sampled_from([8, 16, 32]))
+EXAMPLES = int(os.environ.get("BLOCK_EXAMPLES", "10"))
 
 
-@settings(max_examples=14)
-@given(st.lists(LAYERS, min_size=1, max_size=3), SIZES, CACHES, st.sampled_from(["fp32", "fp16", "int8"]))
-def test_any_block(layers, size, cache_bytes, precision):
-    """A chain computes what its layers do alone, in the same order, so the two agree to the last bit."""
-    model, feeds = random_block(layers, size)
-    if precision == "int8":
-        model, precision = quantized(model, "qdq"), None
-    results = acl.InferenceSession(chained(model, cache_bytes, precision), threads=3).run(None, feeds)
-    with mock.patch.object(chains, "_check_link", return_value=chains.Declined("")):
-        alone = acl.InferenceSession(chained(model, cache_bytes, precision)).run(None, feeds)
-    for actual, same, expected in zip(results, alone, oracle(model, feeds), strict=True):
-        np.testing.assert_array_equal(actual, same)
-        assert_close(actual, expected, {"fp32": 1e-4, "fp16": 1e-2, None: 3e-2}[precision])
+@settings(max_examples=EXAMPLES)
+@given(LAYERS, SIZES, st.sampled_from([64, 1 << 15, 1 << 20]), PRECISIONS)
+def test_any_block_on_a_cpu(layers, size, cache_bytes, precision):
+    """Convs in a chain compute what they do alone, in the same order, so the two agree to the last bit."""
+    model, feeds = block(layers, size)
+    model, setting = in_precision(model, precision)
+    results = check(on_cpu(model, setting, cache_bytes), model, feeds, precision, threads=3)
+    if all(kind not in ("average", "gate") for kind, *_ in layers):
+        alone = acl.InferenceSession(on_cpu(model, setting, cache_bytes, fused=False)).run(None, feeds)
+        for actual, same in zip(results, alone, strict=True):
+            np.testing.assert_array_equal(actual, same)
 
 
-@pytest.mark.parametrize("cache_bytes", [64, 1 << 22])
-def test_free_dimensions(cache_bytes):
-    window = {"kernel": 3, "strides": [2, 1], "dilations": [1, 1], "pads": [1] * 4}
-    layers = [("pointwise", window, 6), ("depthwise", window, 1), ("depthwise", window | {"strides": [1, 2]}, 1)]
-    model, _ = random_block(layers, (1, 8, 8), ["n", 8, "h", "w"])
-    compiled = chained(model, cache_bytes)
-    assert sum(fused(compiled.plan)) == 4
+@settings(max_examples=EXAMPLES)
+@given(LAYERS, SIZES, TILES, PRECISIONS)
+def test_any_block_on_a_gpu(layers, size, tile, precision):
+    model, feeds = block(layers, size)
+    model, setting = in_precision(model, precision)
+    check(on_gpu(model, setting, tile), model, feeds, precision)
+
+
+def test_oclgrind_reports_nothing(tmp_path):
+    command = ["oclgrind", "--data-races", "--check-api", "--log", tmp_path / "log", sys.executable, blocks.__file__]
+    done = subprocess.run([*command, "nvidia"], capture_output=True, text=True)
+    assert done.stdout == "all blocks are right on Oclgrind Simulator\n", done.stderr
+    assert (tmp_path / "log").read_text() == ""
+
+
+@pytest.mark.parametrize(
+    ("compile_", "labels"),
+    [
+        (on_cpu, ["chain_gemm_gemm_depthwise_sum", "global_average_pool", "chain_gemm_gemm"]),
+        (on_gpu, ["chain_gemm_gemm_depthwise_sum", "chain_sum_gemm_gemm"]),
+    ],
+)
+def test_free_dimensions(compile_, labels):
+    layers = [("pointwise", WINDOW, 6), ("depthwise", WINDOW | {"strides": [2, 1]}, 1), ("gate", WINDOW, 4)]
+    model, _ = block([*layers, ("max", WINDOW | {"strides": [1, 2]}, 1)], (1, 8, 8), ["n", 8, "h", "w"])
+    compiled = compile_(model)
+    assert kernels(compiled.plan) == [*labels, "chain_elementwise_gemm_max_pool2d_gemm"]
     session, rng = acl.InferenceSession(compiled, threads=2), np.random.default_rng(0)
     for batch, height, width in [(1, 1, 1), (3, 2, 30), (2, 37, 5), (1, 64, 33)]:
         feeds = {"x": rng.standard_normal((batch, 8, height, width), np.float32)}
         assert_close(session.run(None, feeds)[0], oracle(model, feeds)[0])
 
 
+@pytest.mark.parametrize("compile_", [on_cpu, on_gpu])
+def test_padding_is_not_given_to_the_step_before_and_nan_stays_in_its_window(compile_):
+    """Padding is zero after the prologue's shift, and below any value for the pool."""
+    net = Net()
+    x = net.input(1, 8, 9, 10)
+    net.feeds[x][0, 3, 7, 8] = np.nan
+    shifted = net.Sub(net.Mul(net.MaxPool(x, kernel_shape=[1, 1]), net.input(1, 8, 1, 1)), np.float32(3))
+    y = net.Sub(net.conv(shifted, 8, 8, strides=[1, 2]), np.float32(100))
+    model = net.model(net.AveragePool(y, kernel_shape=[2, 2], pads=[1, 1, 0, 0]))
+    (result,) = check(compile_(model), model, net.feeds)
+    assert 0 < np.isnan(result).mean() < 0.3
+
+
+def plan_of(model, target):
+    return describe(lower_model(model, None, resolve_options(target))[0])
+
+
+def gated(size, reader="conv"):
+    net = Net()
+    x = squeeze_excite(net, net.conv(net.conv(net.input(1, 16, size, size), 16, 32, 1), 32, 32, group=32), 32)
+    return net.model(net.conv(x, 32, 32, 1) if reader == "conv" else net.conv(x, 32, 32, group=32))
+
+
+def pooled(kind):
+    net = Net()
+    return net.model(getattr(net, kind)(net.conv(net.input(1, 64, 7, 7), 64, 256, 1)))
+
+
+def wide_mlp():
+    net = Net()
+    return net.model(net.conv(net.Relu(net.conv(net.input(1, 768, 7, 7), 768, 3072, 1)), 3072, 768, 1))
+
+
 @pytest.mark.parametrize(
-    ("size", "has_second_reader", "links", "reason"),
+    ("target", "make", "kind", "fused", "reason"),
     [
-        (64, False, [False, False, True, True], "would not stay in the L2 cache"),
-        (8, False, [False] * 4, "stays in the L2 cache anyway"),
-        (64, True, [False, False, False, True, False], "another reader"),
+        ("haswell", lambda: inverted_residual(64)[0], "chain", True, "would not stay in the L2 cache"),
+        ("haswell", lambda: inverted_residual(8)[0], "chain", False, "stays in the L2 cache anyway"),
+        ("haswell", lambda: inverted_residual(64, True)[0], "chain", False, "another reader"),
+        ("haswell", lambda: gated(128), "reduction", True, "would not stay in the L2 cache"),
+        ("haswell", lambda: gated(128), "prologue", True, "would not stay in the L2 cache"),
+        ("nvidia", lambda: inverted_residual(14)[0], "chain", True, "outweigh the work that it repeats"),
+        ("nvidia", lambda: inverted_residual(14, True)[0], "chain", False, "another reader"),
+        ("nvidia", wide_mlp, "chain", False, "the work that it would repeat"),
+        ("nvidia", lambda: gated(14), "prologue", True, "outweigh the work that it repeats"),
+        ("nvidia", lambda: gated(14, "depthwise"), "prologue", False, "only a GEMM has a prologue"),
+        ("nvidia", lambda: pooled("GlobalAveragePool"), "reduction", True, "outweigh the work that it repeats"),
+        ("nvidia", lambda: pooled("GlobalMaxPool"), "chain", False, "cannot compute a tile"),
+        ("mali-g610", lambda: inverted_residual(14)[0], "chain", False, "no local memory"),
     ],
 )
-def test_the_cost_model_decides_and_says_why(size, has_second_reader, links, reason):
-    model, feeds = inverted_residual(size, has_second_reader)
-    session = acl.InferenceSession(model)
-    plan = session.loaded(feeds).plan
-    assert fused(plan) == links and reason in plan["groups"][2]["chain"]["reason"]
-    for actual, expected in zip(session.run(None, feeds), oracle(model, feeds), strict=True):
-        assert_close(actual, expected)
+def test_the_cost_model_decides_and_says_why(target, make, kind, fused, reason):
+    assert any(x["fused"] == fused and reason in x["reason"] for x in decisions(plan_of(make(), target), kind))
 
 
-def test_a_scale_before_a_conv_joins_it():
-    net = Net()
-    x = net.conv(net.input(2, 3, 9, 7), 3, 20, 1)
-    model = net.model(net.conv(net.Mul(x, net.Sigmoid(net.GlobalAveragePool(x))), 20, 8, 1))
-    compiled = chained(model, 1 << 13)
-    assert compiled.plan["groups"][-1]["kernels"][-1]["name"].startswith("chain_elementwise_gemm")
-    assert_close(acl.InferenceSession(compiled, threads=2).run(None, net.feeds)[0], oracle(model, net.feeds)[0])
+def test_a_squeeze_excite_block_is_three_kernels_on_a_gpu():
+    labels = ["chain_gemm_depthwise_sum", "chain_sum_gemm_gemm", "chain_elementwise_gemm"]
+    assert kernels(plan_of(gated(14), "nvidia"))[-3:] == labels

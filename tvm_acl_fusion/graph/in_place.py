@@ -52,7 +52,7 @@ class _Result(NamedTuple):
     buffer: Buffer
     info: TensorInfo
     origins: tuple[str, ...]
-    quantize: Operator | None = None  # that each part passes through
+    requantization: tuple[Node, ...] = ()  # that each part passes through
 
 
 def _placed(info: TensorInfo, scatter: Scatter) -> TensorInfo:
@@ -124,7 +124,8 @@ class _Placer:
 
     def _requantizes(self, group: OperatorGraph) -> bool:
         last = group.nodes[-1]
-        return len(group.nodes) == 2 and isinstance(last.op, Quantize) and group.outputs == (last.output,)
+        is_in_line = all(after.tensors == (before.output,) for before, after in itertools.pairwise(group.nodes))
+        return is_in_line and isinstance(last.op, Quantize) and group.outputs == (last.output,)
 
     def _writer(self, buffer: Buffer) -> tuple[list[Step], int] | None:
         """The slot and the position in it of the one step that writes the whole buffer."""
@@ -167,12 +168,13 @@ class _Placer:
             operands = self._through(step, part.info, part.scatter) if step and is_passed else None
             yield from self._leaves(operands) if operands else [part]
 
-    def _can_store(self, part: _Part) -> bool:
+    def _can_store(self, part: _Part, result: _Result) -> bool:
         """Whether the kernel that makes the part can store it once more."""
         group = self._step_writing(part.buffer)
         if not isinstance(group, OperatorGraph) or part.info.view or part.info.order:
             return False
-        return len(group.nodes) + 2 <= MAX_OPERATORS and not split_at_lookup(group, self.tensors, self.target)
+        has_room = len(group.nodes) + len(result.requantization) + 2 <= MAX_OPERATORS
+        return has_room and not split_at_lookup(group, self.tensors, self.target)
 
     def _is_cheap(self, scatter: Scatter) -> bool:
         is_large_gpu = isinstance(self.target, GpuTarget) and self.target.local_memory
@@ -205,11 +207,18 @@ class _Placer:
         return is_aligned and all(x.dtype == place.dtype and not (x.order or x.scatter) for x in infos)
 
     def _store_nodes(self, source: str, result: _Result, place: TensorInfo, dequantize: Operator | None) -> list[Node]:
-        nodes = []
-        if dequantize:
-            real = self._name(Buffer(self.buffers[source].value), TensorInfo(place.shape))
-            nodes, source = [Node(dequantize, (source,), real, result.origins)], real
-        return [*nodes, Node(result.quantize or Copy(), (source,), self._name(result.buffer, place), result.origins)]
+        """The operators from a part to its place in the result. Each reads one tensor."""
+        nodes = [Node(op, (source,), source) for op in [dequantize] if op]
+        nodes += result.requantization or [Node(Copy(), (source,), source)]
+        for nth, node in enumerate(nodes):
+            inputs = tuple(source if isinstance(x, str) else x for x in node.inputs)
+            if nth == len(nodes) - 1:
+                source = self._name(result.buffer, place)
+            else:
+                info = self.tensors[node.output] if node in result.requantization else TensorInfo(())
+                source = self._name(Buffer(result.buffer.value), TensorInfo(place.shape, info.dtype))
+            nodes[nth] = Node(node.op, inputs, source, result.origins)
+        return nodes
 
     def _store_from_producer(self, part: _Part, result: _Result) -> None:
         found, place = self._writer(part.buffer), _placed(result.info, part.scatter)
@@ -221,7 +230,7 @@ class _Placer:
             unshifted = part.info.stored_as(node.op.dtype) if isinstance(node.op, Quantize) else part.info
             assert unshifted.quantization
             dequantize = Dequantize(unshifted.quantization)
-        if not (dequantize or result.quantize) and place.view and self._can_move_readers(part.buffer, place):
+        if not (dequantize or result.requantization) and place.view and self._can_move_readers(part.buffer, place):
             self._move_readers(part.buffer, result.buffer, place.view)
             nodes = tuple(replace(x, origins=(*x.origins, *result.origins)) if x is node else x for x in group.nodes)
             group = replace(group, nodes=nodes)
@@ -239,8 +248,7 @@ class _Placer:
     def _result_of(self, step: Step) -> _Result:
         if isinstance(step, OperatorGraph):
             origins = tuple(name for node in step.nodes for name in node.origins)
-            quantize = step.nodes[1].op if len(step.nodes) > 1 else None
-            return _Result(self.buffers[step.outputs[0]], self.tensors[step.outputs[0]], origins, quantize)
+            return _Result(self.buffers[step.outputs[0]], self.tensors[step.outputs[0]], origins, step.nodes[1:])
         source, call = step.output, step.source.binding.value
         while isinstance(writer := self._step_writing(source), Fallback) and writer.source.is_movement:
             source = writer.inputs[0]  # a movement passes on the type in which its operand is stored
@@ -255,7 +263,7 @@ class _Placer:
         if isinstance(step, OperatorGraph) and len(step.nodes) > 1 and not self._requantizes(step):
             return Declined("its epilogue does more than requantise its parts, or another concat is made from it")
         result = self._result_of(step)
-        if isinstance(step, OperatorGraph) and not result.quantize and len(parts := self._operands(step)[0]) == 1:
+        if isinstance(step, OperatorGraph) and not result.requantization and len(parts := self._operands(step)[0]) == 1:
             buffer, info = parts[0]
             is_same = not (info.order or info.quantization) and self._can_move_readers(result.buffer, info)
             if is_same and not result.info.view:
@@ -268,16 +276,17 @@ class _Placer:
             return Declined("its parts would be stored too far apart")
         stored, copied = dict[int, _Part](), []
         for part in self._leaves(operands):  # a kernel takes each buffer once
-            if self._can_store(part) and self.writers[part.buffer] not in stored:
+            if self._can_store(part, result) and self.writers[part.buffer] not in stored:
                 stored[self.writers[part.buffer]] = part
             else:
                 copied.append(part)
         if not stored or len(copied) > may_copy:
             return Declined("too many of its parts come from no kernel of ours, and each would need a copy")
+        copies = [self._copy(part, result) for part in copied]  # first, because what they read may move
         for part in stored.values():
             self._store_from_producer(part, result)
         self.writers.pop(result.buffer)
-        return [self._copy(part, result) for part in copied]
+        return copies
 
     def place(self) -> FusedGraph:
         """The last step goes first, so that a concat which a later one contains becomes a view of that."""

@@ -119,8 +119,8 @@ def _span(layer: Kernel, size: tuple[int, int, int], threads: int) -> tuple[floa
 class _Tiling:
     """Layers with a tile of the last one: what each work-group computes, and what that costs."""
 
-    def __init__(self, run: Run, span: range, tile: tuple[int, int, int], target: GpuTarget) -> None:
-        self.run, self.layers, self.tile, self.target = run, run.layers[span.start : span.stop], tile, target
+    def __init__(self, run: Run, tile: tuple[int, int, int], target: GpuTarget) -> None:
+        self.run, self.layers, self.tile, self.target = run, run.layers, tile, target
         self.shape = [typical(size) for size in image_shape(self.layers)]
         self.groups = self.shape[0] * math.prod(map(ceil_div, self.shape[1:], tile))
         self.sizes = [tile]
@@ -133,7 +133,10 @@ class _Tiling:
             for layer, (rows, columns, channels) in zip(self.layers[:-1], self.sizes, strict=False)
             if kind_of(layer) is not Kind.ELEMENTWISE
         )
-        self.per_core = ceil_div(self.groups, target.cores)
+
+    @property
+    def per_core(self) -> int:
+        return int(ceil_div(self.groups, self.target.cores))
 
     def rough_cycles(self) -> float:
         """The arithmetic and the weights of one core."""
@@ -214,11 +217,14 @@ def _best(run: Run, target: GpuTarget) -> _Estimate | None:
         return _Estimate(_alone(layers[1], target) + extra, None, (None, tile))
     if kinds[0] is Kind.ELEMENTWISE and len(layers[0].problem.output.shape) != 4:
         return None
-    tilings = [_Tiling(run, range(len(layers)), tile, target) for tile in _tiles(layers)]
+    tilings = [_Tiling(run, tile, target) for tile in _tiles(layers)]
     ranked = sorted((x for x in tilings if x.free_bytes > 0), key=_Tiling.rough_cycles)
-    ranked += [x for x in ranked if kinds[-1] is Kind.SUM and list(x.tile[:2]) == x.shape[1:3]][:2]
-    estimates = filter(None, (x.estimate() for x in ranked[: 4 * _FINALISTS]))
-    finalists = [*itertools.islice(estimates, _FINALISTS), *filter(None, (x.estimate() for x in ranked[-2:]))]
+    whole_images = [x for x in ranked if kinds[-1] is Kind.SUM and list(x.tile[:2]) == x.shape[1:3]]
+    finalists = [
+        estimate
+        for candidates in (ranked[: 4 * _FINALISTS], whole_images)
+        for estimate in itertools.islice(filter(None, map(_Tiling.estimate, candidates)), _FINALISTS)
+    ]
     return min(finalists, key=lambda estimate: estimate.cycles, default=None)
 
 
