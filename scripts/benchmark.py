@@ -1,16 +1,19 @@
 """Times us beside the peers, and prints tables in Markdown.
 
     python scripts/benchmark.py models/resnet18.onnx models/ocr.onnx@1x3x48x320 [--threads 1 2] [--also unfused]
-    python scripts/benchmark.py models/resnet18.onnx --target opencl --device-name H100 [--also numpy tf32 fp16]
+    python scripts/benchmark.py models/resnet18.onnx --target opencl --device-name H100 [--also numpy pinned async]
     python scripts/benchmark.py models/resnet18.onnx --precision bf16 [--also fp32]
     python scripts/benchmark.py models/resnet18.onnx --precision fp16-fast --threads 4 [--target opencl]
     python scripts/benchmark.py models/resnet50.onnx --costs
     python scripts/benchmark.py models/mobilenetv2.onnx --contention
 
-The peers are ONNX Runtime and OpenVINO on the CPU, which read the same file, quantised or not, and cuDNN in strict
-fp32 on a GPU. For bf16 on the CPU the peer is OpenVINO in bf16, and for fp16 on a GPU it is cuDNN in fp16. In --also,
-fp32 is ours, and tf32 and fp16 are cuDNN's. A peer that is not installed is left out, as is cuDNN on other makers'
+The peers are ONNX Runtime and OpenVINO on the CPU, which read the same file, quantised or not. On a GPU they are
+PyTorch with cuDNN and with torch.compile, each in a CUDA graph, in strict fp32 or with --precision fp16 in that. For
+bf16 on the CPU the peer is OpenVINO in bf16. A peer that is not installed is left out, as is PyTorch on other makers'
 GPUs. If none is left, as on an Arm board, the peer is ONNX Runtime on the CPU.
+
+In --also, fp32 is ours, and tf32 and fp16 are cuDNN's. Our GPU inputs and outputs are on the device, or in NumPy arrays
+(numpy), in pinned ones (pinned), or in those with three calls of run_async in flight (async).
 
 Idle threads spin, so each engine has a process of its own, and they take turns in rounds. A figure is the median of the
 rounds' medians.
@@ -43,7 +46,7 @@ ENGINES: dict[str, Callable[[Job], Run]] = {
     "ours": engines.ours,
     "tuned": functools.partial(engines.ours, tuned=True),
     "unfused": functools.partial(engines.ours, fused=False),
-    "numpy": functools.partial(engines.ours, on_device=False),
+    **{inputs: functools.partial(engines.ours, inputs=inputs) for inputs in ("numpy", "pinned", "async")},
     "ours fp32": functools.partial(engines.ours, precision="fp32"),
     "ONNX Runtime": engines.onnx_runtime,
     "OpenVINO": engines.open_vino,
@@ -51,14 +54,17 @@ ENGINES: dict[str, Callable[[Job], Run]] = {
     "cuDNN fp32": engines.cudnn,
     "cuDNN tf32": functools.partial(engines.cudnn, precision="tf32"),
     "cuDNN fp16": functools.partial(engines.cudnn, precision="fp16"),
+    "torch.compile fp32": functools.partial(engines.cudnn, compiled=True),
+    "torch.compile fp16": functools.partial(engines.cudnn, precision="fp16", compiled=True),
 }
-PEERS = {"cpu": ["ONNX Runtime", "OpenVINO"], "opencl": ["cuDNN fp32"]}
+PEERS = {"cpu": ["ONNX Runtime", "OpenVINO"], "opencl": ["cuDNN fp32", "torch.compile fp32"]}
 PEERS_BY_PRECISION: dict[tuple[str, str | None], list[str]] = {
     ("cpu", "bf16"): ["OpenVINO bf16"],
-    ("opencl", "fp16"): ["cuDNN fp16"],
-    ("opencl", "fp16-fast"): ["cuDNN fp16"],
+    ("opencl", "fp16"): ["cuDNN fp16", "torch.compile fp16"],
+    ("opencl", "fp16-fast"): ["cuDNN fp16", "torch.compile fp16"],
 }
-ALSO = {"unfused": "unfused", "numpy": "numpy", "fp32": "ours fp32", "tf32": "cuDNN tf32", "fp16": "cuDNN fp16"}
+ALSO = {name: name for name in ("unfused", "numpy", "pinned", "async")}
+ALSO |= {"fp32": "ours fp32", "tf32": "cuDNN tf32", "fp16": "cuDNN fp16"}
 SETTLE = 0.15  # seconds for the last engine's threads to stop spinning
 
 _loaded: list[Run] = []  # in each worker: its engine
@@ -106,7 +112,7 @@ def print_header(*titles: str) -> None:
 
 
 def _can_run(peer: str) -> bool:
-    if peer.startswith("cuDNN"):
+    if peer.startswith(("cuDNN", "torch")):
         return _apart(_opencl_device).capability > 0 and importlib.util.find_spec("torch") is not None
     return not peer.startswith("OpenVINO") or importlib.util.find_spec("openvino") is not None
 

@@ -1,5 +1,6 @@
 """The engines that the benchmark times. Each gives a function that runs one inference and returns when it is done."""
 
+import collections
 import contextlib
 import itertools
 import os
@@ -62,8 +63,26 @@ def loopback_server(
             server.terminate()
 
 
+def _with_pinned_arrays(session: Any, job: Job, in_flight: int) -> Run:
+    """With runs in flight, each call waits for the oldest and queues another, so its time is that between results."""
+    buffers = collections.deque[tuple[Any, Any]]()
+    for _ in range(max(in_flight, 1)):
+        (x := session.pinned_array(job.shape))[...] = job.feeds()[job.input]
+        buffers.append(({job.input: x}, [session.pinned_array(y.shape, y.dtype) for y in session.get_outputs()]))
+    if not in_flight:
+        return lambda: session.run(None, buffers[0][0], out=buffers[0][1])
+    futures = collections.deque(session.run_async(None, feeds, out=out) for feeds, out in buffers)
+
+    def run() -> None:
+        futures.popleft().result()
+        futures.append(session.run_async(None, buffers[0][0], out=buffers[0][1]))
+        buffers.rotate(-1)
+
+    return run
+
+
 def ours(
-    job: Job, tuned: bool = False, fused: bool = True, on_device: bool = True, precision: str | None = None
+    job: Job, tuned: bool = False, fused: bool = True, inputs: str = "device", precision: str | None = None
 ) -> Run:
     import tvm
 
@@ -83,8 +102,10 @@ def ours(
         return lambda: session.run(None, feeds)
     device = session.device
     assert job.device_name in device.device_name, f"the OpenCL device is {device.device_name}"
-    if not on_device:
+    if inputs == "numpy":
         return lambda: session.run(None, feeds)
+    if inputs != "device":
+        return _with_pinned_arrays(session, job, in_flight=3 if inputs == "async" else 0)
     tensors = {job.input: tvm.runtime.tensor(feeds[job.input], device)}
     out = [tvm.runtime.empty(spec.shape, spec.dtype, device) for spec in session.get_outputs()]
     return lambda: session.run(None, tensors, out=out)
@@ -117,9 +138,13 @@ def open_vino(job: Job, hint: str = "f32") -> Run:
     return lambda: request.infer(feeds, share_inputs=True)
 
 
-def cudnn(job: Job, precision: str = "fp32") -> Run:
-    """The network of this name in PyTorch: batch norm folded, cuDNN's own search, a CUDA graph, the better layout."""
+def cudnn(job: Job, precision: str = "fp32", compiled: bool = False) -> Run:
+    """The network of this name in PyTorch: batch norm folded, cuDNN's own search, a CUDA graph, the better layout.
+
+    `torch.compile` has its default mode and frozen weights. It chooses its layouts itself, and takes a minute.
+    """
     import torch
+    import torch._inductor.config
     from export_models import make_network
 
     from tvm_acl_fusion.runtime.metrics import latency
@@ -127,6 +152,7 @@ def cudnn(job: Job, precision: str = "fp32") -> Run:
     assert job.device_name in torch.cuda.get_device_name(), f"the CUDA device is {torch.cuda.get_device_name()}"
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    torch._inductor.config.freezing = True
     dtype = torch.float16 if precision == "fp16" else torch.float32
 
     def capture(layout: Any) -> Run:
@@ -134,6 +160,7 @@ def cudnn(job: Job, precision: str = "fp32") -> Run:
         for module in list(network.modules()):
             _fold_batch_norms(module)
         network = network.to("cuda", dtype, memory_format=layout)
+        network = torch.compile(network) if compiled else network
         x, graph = torch.randn(job.shape).to("cuda", dtype, memory_format=layout), torch.cuda.CUDAGraph()
         with torch.no_grad():
             for context in (contextlib.nullcontext(), contextlib.nullcontext(), torch.cuda.graph(graph)):
@@ -147,7 +174,8 @@ def cudnn(job: Job, precision: str = "fp32") -> Run:
 
         return run
 
-    return min(map(capture, (torch.contiguous_format, torch.channels_last)), key=lambda run: latency(run, 0.2))
+    layouts = [torch.contiguous_format, torch.channels_last]
+    return min(map(capture, [layouts[precision == "fp16"]] if compiled else layouts), key=lambda run: latency(run, 0.2))
 
 
 def _fold_batch_norms(parent: Any) -> None:
@@ -155,6 +183,7 @@ def _fold_batch_norms(parent: Any) -> None:
     import torch
 
     for (conv_name, conv), (norm_name, norm) in itertools.pairwise(list(parent.named_children())):
-        if isinstance(conv, torch.nn.Conv2d) and isinstance(norm, torch.nn.BatchNorm2d):
+        is_pair = isinstance(conv, torch.nn.Conv2d) and isinstance(norm, torch.nn.BatchNorm2d)
+        if is_pair and conv.out_channels == norm.num_features:
             setattr(parent, conv_name, torch.nn.utils.fuse_conv_bn_eval(conv, norm))
             setattr(parent, norm_name, getattr(norm, "act", torch.nn.Identity()))

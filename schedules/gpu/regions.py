@@ -76,7 +76,7 @@ class LocalTensor(VirtualTensor):
     whole: TensorInfo
 
     @classmethod
-    def allocate(cls, whole: TensorInfo, region: Region) -> "LocalTensor":
+    def of(cls, whole: TensorInfo, region: Region) -> "LocalTensor":
         pitch = pitch_of(region.channels.length, whole.dtype)
         return cls(Array.allocate("region", region.pixels * pitch, 4, "shared", "int32"), region, pitch, whole)
 

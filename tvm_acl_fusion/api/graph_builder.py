@@ -1,6 +1,7 @@
 """Builds one operator graph by hand, for dynamic fusion without a model. Users know it as `OperatorGraph`."""
 
 import copy
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,24 +9,22 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-import tvm
-from tvm import ir, relax
 
+from tvm_acl_fusion.api.graph_function import Layer, Shuffle, as_function
 from tvm_acl_fusion.api.workload import RunnableWorkload
 from tvm_acl_fusion.compiler.options import resolve_options
-from tvm_acl_fusion.compiler.parameters import tensor_type
 from tvm_acl_fusion.compiler.passes import Compilation
 from tvm_acl_fusion.compiler.targets import TargetLike
 from tvm_acl_fusion.errors import GraphError
-from tvm_acl_fusion.graph.fused_graph import Buffer, Fallback, FusedGraph
 from tvm_acl_fusion.graph.operator_graph import OperatorGraph
-from tvm_acl_fusion.relay_patterns.partition import Unmatched
 from tvm_acl_fusion.schedules.ops import (
     Concat,
     Conv2d,
     ConvTranspose2d,
+    Copy,
     Declined,
     DepthwiseConv2d,
+    Dequantize,
     Elementwise,
     LayerNorm,
     Literal,
@@ -37,6 +36,7 @@ from tvm_acl_fusion.schedules.ops import (
     Quantize,
     Reduce,
     Resize,
+    Shape,
     Softmax,
     TensorInfo,
     Window,
@@ -91,13 +91,17 @@ def _quantization(what: str, dtype: str, scale: Any, zero_point: Any) -> Quantiz
 class OperatorGraphBuilder:
     """One root operator, and the element-wise operators after it, that run as one fused workload.
 
+    With `chain=True` it takes several such layers, and fuses across them as a model's compiler does.
+
     Images are NHWC, and conv weights are (outputs, height, width, inputs per group). Every `add_op_…` returns
     its output, or writes to `dst` if that is given. One that breaks a rule raises `GraphError` and adds nothing.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, chain: bool = False) -> None:
         self._tensors: dict[str, TensorInfo] = {}
-        self._graph = OperatorGraph()
+        self._is_chain = chain
+        self._layers: list[Layer] = []
+        self._kept: set[str] = set()
         self._weights: set[str] = set()
 
     def add_tensor(
@@ -229,19 +233,50 @@ class OperatorGraphBuilder:
         dtype = getattr(dtype, "__name__", str(dtype))
         return self._add(Quantize(_quantization("quantize", dtype, scale, zero_point), dtype), [src], dst)
 
+    def add_op_dequantize(self, src: str, scale: float, zero_point: int = 0, *, dst: str | None = None) -> OpTensor:
+        """(src − zero_point) × scale. A conv that reads it with quantised weights runs in integers."""
+        return self._add(Dequantize(_quantization("dequantize", self._info(src).dtype, scale, zero_point)), [src], dst)
+
+    def add_op_channel_shuffle(self, src: str, groups: int) -> OpTensor:
+        """Interleaves so many equal groups of channels."""
+        *pixels, channels = shape = self._info(src).shape or (0,)
+        if not isinstance(groups, Integral) or groups < 1 or not channels or channels % groups:
+            raise GraphError(f"channel_shuffle: impossible shapes: {self._info(src)} has no {groups!r} equal groups")
+        sizes = math.prod(pixels), int(groups), channels // int(groups)
+        return self._add_shuffle("channel_shuffle", src, sizes, (0, 2, 1), shape)
+
+    def add_op_pixel_shuffle(self, src: str, factor: int) -> OpTensor:
+        """Enlarges an image by moving channels into pixels, in PyTorch's order."""
+        shape = self._info(src).shape
+        if not isinstance(factor, Integral) or factor < 1 or len(shape) != 4 or shape[3] % factor**2:
+            raise GraphError(f"pixel_shuffle: impossible shapes: {self._info(src)} cannot grow by {factor!r}")
+        (batch, height, width, channels), r = shape, int(factor)
+        sizes, result = (
+            (batch * height, width, channels // r**2, r, r),
+            (batch, height * r, width * r, channels // r**2),
+        )
+        return self._add_shuffle("pixel_shuffle", src, sizes, (0, 3, 1, 4, 2), result)
+
     def add_output(self, tensor: str) -> None:
         """Keeps a result that later operators read. Those that nothing reads are outputs anyway."""
-        if tensor not in self._graph.results:
+        if tensor not in OperatorGraph(self._nodes()).results:
             raise GraphError(f"add_output: no operator of this graph gives {tensor!r}")
-        self._graph = replace(self._graph, outputs=(*self._graph.outputs, tensor))
+        self._kept.add(tensor)
 
     def force_conv2d_method(self, conv: str, method: str) -> None:
         """`conv` is what `add_op_conv2d` returned, and `method` is direct, indirect, gemm or winograd."""
-        if conv not in self._graph.results:
-            raise GraphError(f"force_conv2d_method: no operator of this graph gives {conv!r}")
-        if declined := check_method(self._graph.problem(self._tensors), method):
-            raise GraphError(f"{self._graph.root.op.name}: {declined.reason}")
-        self._graph = replace(self._graph, forced_method=method)
+        index, layer = self._layer_of("force_conv2d_method", conv)
+        if declined := check_method(layer.problem(self._tensors), method):
+            raise GraphError(f"{layer.root.op.name}: {declined.reason}")
+        self._layers[index] = replace(layer, forced_method=method)
+
+    def force_fusion(self, tensor: str, fused: bool = True) -> None:
+        """Overrules the cost model on whether the layer that gives `tensor` shares a kernel with the layer before.
+
+        If it cannot, `build` says why.
+        """
+        index, layer = self._layer_of("force_fusion", tensor)
+        self._layers[index] = replace(layer, forced_link=bool(fused))
 
     def validate(self, name: str | None = None, *operands: Any, **settings: Any) -> None:
         """Raises `GraphError` unless the graph can be built.
@@ -249,7 +284,7 @@ class OperatorGraphBuilder:
         With a name, as in `validate("conv2d", x, w, stride=2)`, it checks that call of `add_op_…` and adds nothing.
         """
         if name is None:
-            if not self._graph.nodes:
+            if not self._layers:
                 raise GraphError("no root: the graph has no operator")
             return
         if not hasattr(self, f"add_op_{name}"):
@@ -261,34 +296,38 @@ class OperatorGraphBuilder:
     ) -> RunnableWorkload:
         """The workload for a target. Its kernels are compiled when it first runs."""
         self.validate()
-        nodes = self._graph.nodes
-        read = {name for node in nodes for name in node.tensors}
-        outputs = tuple(x.output for x in nodes if x.output not in read or x.output in self._graph.outputs)
-        module, graph = self._as_function(replace(self._graph, outputs=outputs))
+        whole, layers = OperatorGraph(self._nodes()), list[Layer]()
+        read = {name for node in whole.nodes for name in node.tensors}
+        outputs = tuple(x.output for x in whole.nodes if x.output not in read or x.output in self._kept)
+        for layer in self._layers:  # the passes remove the stores that nothing reads
+            layers.append(
+                layer if isinstance(layer, Shuffle) else replace(layer, outputs=tuple(x.output for x in layer.nodes))
+            )
+        module, graph = as_function(layers, self._tensors, whole.inputs, self._weights, outputs)
         compilation = Compilation(module, resolve_options(target, device=device))
         compilation.regions = [graph]
         (workload,) = compilation.run("fuse_epilogues", "lower").regions
-        return RunnableWorkload(**vars(workload), compilation=compilation, device=device, threads=threads)
-
-    def _as_function(self, group: OperatorGraph) -> tuple[tvm.IRModule, FusedGraph]:
-        """Returns a Relax function with the graph's interface, and the fused graph that is to be its body."""
-        buffers = {}
-        for name, info in self._tensors.items():
-            variable = (relax.DataflowVar if name in group.results else relax.Var)("v", tensor_type(info))
-            buffers[name] = Buffer(variable, name in self._weights)
-        inputs = [buffers[name].value for name in group.inputs if name not in self._weights]
-        outputs = tuple(buffers[name] for name in group.outputs)
-        result = relax.Var("results", ir.TupleType([output.value.ty for output in outputs]))
-        binding = relax.VarBinding(result, ir.Tuple([output.value for output in outputs]))
-        main = relax.Function(inputs, relax.SeqExpr([relax.DataflowBlock([binding])], result), result.ty)
-        module = tvm.IRModule({"main": main.with_attrs({"global_symbol": "main", "num_input": 0})})
-        return module, FusedGraph(
-            [group, Fallback(Unmatched(binding), outputs, Buffer(result))], dict(self._tensors), buffers
+        return RunnableWorkload(
+            **vars(workload), outputs=outputs, compilation=compilation, device=device, threads=threads
         )
+
+    def _nodes(self) -> tuple[Node, ...]:
+        """All the operators. A shuffle counts as a copy."""
+        return tuple(
+            node
+            for layer in self._layers
+            for node in ([Node(Copy(), (layer.source,), layer.output)] if isinstance(layer, Shuffle) else layer.nodes)
+        )
+
+    def _layer_of(self, what: str, tensor: str) -> tuple[int, OperatorGraph]:
+        for index, layer in enumerate(self._layers):
+            if isinstance(layer, OperatorGraph) and tensor in layer.results:
+                return index, layer
+        raise GraphError(f"{what}: no operator of this graph gives {tensor!r}")
 
     def _copy(self) -> "OperatorGraphBuilder":
         builder = copy.copy(self)
-        builder._tensors = dict(self._tensors)
+        builder._tensors, builder._layers = dict(self._tensors), list(self._layers)
         return builder
 
     def _new_name(self) -> str:
@@ -314,15 +353,28 @@ class OperatorGraphBuilder:
                 self._info(operand)
                 inputs.append(str(operand))
         node = Node(op, tuple(inputs), self._new_name() if dst is None else str(dst))
-        output = self._graph.check(node, self._tensors)
+        last = self._layers[-1] if self._layers else None
+        host = last if isinstance(last, OperatorGraph) else OperatorGraph()
+        if self._is_chain and isinstance(host.check(node, self._tensors), Declined):
+            host = OperatorGraph()
+        output = OperatorGraph(self._nodes()).check_names(node) or host.check(node, self._tensors)
         if isinstance(output, Declined):
             raise GraphError(f"{op.name}: {output.reason}")
         if dst is not None and (self._info(dst) != output or dst in self._weights):
             raise GraphError(
                 f"{op.name}: impossible shapes: it gives {output}, so dst must be such a tensor, and not constant"
             )
-        self._graph = replace(self._graph, nodes=(*self._graph.nodes, node))
+        self._layers[len(self._layers) - bool(host.nodes) :] = [replace(host, nodes=(*host.nodes, node))]
         return self._declare(node.output, output if dst is None else self._info(dst))
+
+    def _add_shuffle(self, what: str, src: str, sizes: Shape, order: tuple[int, ...], shape: Shape) -> OpTensor:
+        info = self._info(src)
+        if not self._is_chain:
+            raise GraphError(f"{what}: it changes the execution space, so it needs OperatorGraph(chain=True)")
+        if info.quantization or src in self._weights:
+            raise GraphError(f"{what}: its input must be neither constant nor declared with a scale")
+        self._layers.append(Shuffle(str(src), name := self._new_name(), sizes, order))
+        return self._declare(name, TensorInfo(shape, info.dtype))
 
     def _add_with_bias(self, op: Operator, operands: Sequence[str], bias: str | None, dst: str | None) -> OpTensor:
         if bias is None:

@@ -2,14 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import tvm
 
+from tvm_acl_fusion.api.async_runs import AsyncRuns
 from tvm_acl_fusion.errors import InputError
 from tvm_acl_fusion.precision import check_precision, precision_of
+from tvm_acl_fusion.runtime import tensors
 from tvm_acl_fusion.runtime.compiled import CompiledModel, is_compiled
+from tvm_acl_fusion.runtime.executor import Turn
 from tvm_acl_fusion.runtime.loaded import LoadedModel
 from tvm_acl_fusion.runtime.opencl.devices import find_device
 from tvm_acl_fusion.runtime.shape_errors import BrokenAssumption
@@ -46,7 +51,7 @@ class InferenceSession:
         thread_count(threads)
         self._model: LoadedModel | None = None
         self._variants: variants.Variants | None = None
-        self._background: dict[int, ThreadPoolExecutor] = {}
+        self._background: dict[int, AsyncRuns] = {}
         self._device_choice = device
 
         given = model if isinstance(model, CompiledModel) else None
@@ -112,27 +117,37 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], *, out: Sequence[Any] | None = None
     ) -> list[Any]:
         """The named outputs, or with None all of them, as new NumPy arrays or written into `out`."""
-        model = self._model if self._model and not self._variants else self.loaded(input_feed)
+        return self._run(output_names, input_feed, out)
+
+    def _run(
+        self, names: Sequence[str] | None, feeds: Mapping[str, Any], out: Sequence[Any] | None, turn: Turn | None = None
+    ) -> list[Any]:
+        model = self._model if self._model and not self._variants else self.loaded(feeds)
         try:
-            return model.executor.run(output_names, input_feed, model.packed_params, out)
+            return model.executor.run(names, feeds, model.packed_params, out, turn)
         except BrokenAssumption as broken:
             if not self._variants:
                 raise
             try:
-                model = self._variants.for_feeds(input_feed, is_fixed=True)
+                model = self._variants.for_feeds(feeds, is_fixed=True)
             except InputError:
                 raise broken from None
             self._variants.log_once(broken)
-        return model.executor.run(output_names, input_feed, model.packed_params, out)
+        return model.executor.run(names, feeds, model.packed_params, out, turn)
 
     def run_async(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], *, out: Sequence[Any] | None = None
     ) -> Future[list[Any]]:
-        """Queues a run on the session's own thread. Leave the tensors alone until the future is done."""
+        """Queues a run on the session's own threads. Leave the tensors alone until the future is done."""
         # By process, because a forked child has none of its parent's threads.
         if (process := os.getpid()) not in self._background:
-            self._background.setdefault(process, ThreadPoolExecutor(1, "tvm-acl-fusion"))  # threads may race here
-        return self._background[process].submit(self.run, output_names, dict(input_feed), out=out)
+            self._background.setdefault(process, AsyncRuns(self._is_gpu))  # threads may race here
+        feeds = dict(input_feed)
+        return self._background[process].submit(partial(self._run, output_names, feeds, out), feeds, out)
+
+    def pinned_array(self, shape: Sequence[int], dtype: Any = "float32") -> np.ndarray:
+        """An uninitialised array that a GPU transfers by DMA, for inputs and for `out`. On a CPU, an ordinary one."""
+        return tensors.pinned_array(self.device, shape, dtype)
 
     def loaded(self, input_feed: Mapping[str, Any]) -> LoadedModel:
         """The model as it is compiled for these inputs."""

@@ -1,4 +1,4 @@
-"""Compiles and runs the workload of one operator graph."""
+"""Compiles and runs the workload of a hand-built graph."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -21,10 +21,10 @@ class _Runner:
     def __init__(self, workload: "RunnableWorkload") -> None:
         graph, compilation = workload.graph, replace(workload.compilation, parameters=PackedParameters())
         compilation.regions = [workload]
-        names = {buffer.value: name for name, buffer in graph.buffers.items()}
+        names = {buffer.value: name for name, buffer in reversed(list(graph.buffers.items()))}
         self.specs = {name: TensorSpec(name, info.shape, info.dtype) for name, info in graph.tensors.items()}
         inputs = tuple(self.specs[names[variable]] for variable in compilation.module["main"].params)
-        outputs = tuple(self.specs[name] for name in workload.groups[0].outputs)
+        outputs = tuple(self.specs[name] for name in workload.outputs)
         signature = Signature(inputs, outputs, owned_outputs=tuple(range(len(outputs))))
         library, machine = compilation.run(first="call_kernels").library, compilation.options.machine
         self.executor = Executor(library, machine.requirements, signature, workload.device, workload.threads)
@@ -62,6 +62,7 @@ class _Runner:
 class RunnableWorkload(Workload):
     """A workload that compiles itself when it first runs."""
 
+    outputs: tuple[str, ...]
     compilation: Compilation = field(compare=False, repr=False)
     device: int | str | None = field(compare=False, repr=False)
     threads: int | None = field(compare=False, repr=False)

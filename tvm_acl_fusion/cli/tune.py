@@ -74,6 +74,8 @@ def print_gains(result: "TuningResult", records: Path) -> None:
     else:
         print("The model has no fused conv or matmul, so there is nothing to tune.")
     print(f"\nTried {result.tried} candidates on {printable(result.device)}, and dropped {result.failed} for faults.")
+    if result.links is not None:
+        print(f"Tried layers as one kernel and apart, and kept {result.links} choices.")
     latencies = f"{result.before * 1e3:.3f} ms before, {result.after * 1e3:.3f} ms after"
     print(f"Whole model: {latencies} ({_gain(result.before, result.after)})")
     print(f"The records are in {printable(records)}, for the target {printable(result.target)}.")

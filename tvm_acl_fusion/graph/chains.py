@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from tvm_acl_fusion.errors import GraphError
 from tvm_acl_fusion.graph.fused_graph import Fallback, FusedGraph
 from tvm_acl_fusion.graph.operator_graph import Decision, OperatorGraph
 from tvm_acl_fusion.graph.workload import Link, Stage, Unit
@@ -44,6 +45,11 @@ class Chains:
         runs = list(self._runs())
         for run, following in itertools.pairwise([*runs, range(0)]):
             self._decide(run, continues=bool(following) and following.start == run[-1])
+        for group in (group for group in self.groups if group.forced_link):
+            link = next((x for x in group.decisions if x.kind != "in place"), None)
+            if not (link and link.fused):
+                reason = link.reason if link else "that does not write its first input"
+                raise GraphError(f"{group.root.op.name}: it cannot share a kernel with the step before: {reason}")
 
     def _decided(self, consumer: int, fused: bool, reason: str) -> None:
         kinds = kind_of(self._units[consumer - 1][-1].kernel), kind_of(self._units[consumer][0].kernel)
@@ -99,12 +105,15 @@ class Chains:
     def _decide(self, groups: range, continues: bool) -> None:
         layers = [self._units[index][-1 if index == groups.start else 0].kernel for index in groups]
         problems = list(itertools.pairwise(self.groups[index].problem(self._graph.tensors) for index in groups))
-        forced = [self._tuned(*pair) for pair in problems]
+        asked = [self.groups[index].forced_link for index in groups[1:]]
+        forced = [self._tuned(*pair) if own is None else own for own, pair in zip(asked, problems, strict=True)]
         run = Run(layers, forced, self._summed_items(groups.start), continues)
         chains, reasons = self._model.partition(run, self._target)
         for consumer, pair, wanted, declined in zip(groups[1:], problems, forced, reasons, strict=True):
             reason = declined.reason if declined else self._model.FUSED
-            self._decided(consumer, not declined, _TUNED[wanted] if wanted == (not declined) else reason)
+            if wanted == (not declined):
+                reason = _TUNED[not declined] if self.groups[consumer].forced_link is None else "it is forced"
+            self._decided(consumer, not declined, reason)
             self.links.append(Link(consumer, pair, not declined))
         for span, config, layer_configs in chains:
             members = tuple(groups[span.start : span.stop])

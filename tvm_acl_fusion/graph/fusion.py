@@ -29,8 +29,8 @@ def fuse_epilogues(graph: FusedGraph) -> FusedGraph:
             host, can_move = steps[index], index == needs[0] or index not in consumed
             if isinstance(host, Fallback) or not can_move:
                 continue
-            if isinstance(host.check(step.root, graph.tensors), TensorInfo):
-                steps[index] = OperatorGraph(host.nodes + step.nodes, host.outputs + step.outputs)
+            if len(step.nodes) == 1 and isinstance(host.check(step.root, graph.tensors), TensorInfo):
+                steps[index] = replace(host, nodes=host.nodes + step.nodes, outputs=host.outputs + step.outputs)
                 return index
         return None
 

@@ -184,7 +184,7 @@ class _Placer:
         return not is_symbolic(stride) and stride <= _LONGEST_CHEAP_STRIDE
 
     def _name(self, buffer: Buffer, info: TensorInfo) -> str:
-        name = f"placed{len(self.tensors)}"
+        name = f"placed:{len(self.tensors)}"
         self.tensors[name], self.buffers[name] = info, buffer
         self.names[buffer].append(name)
         return name
@@ -286,7 +286,7 @@ class _Placer:
         for part in stored.values():
             self._store_from_producer(part, result)
         self.writers.pop(result.buffer)
-        return copies
+        return [*copies]
 
     def place(self) -> FusedGraph:
         """The last step goes first, so that a concat which a later one contains becomes a view of that."""

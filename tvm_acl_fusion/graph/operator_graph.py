@@ -29,6 +29,7 @@ class OperatorGraph:
     choice: Choice | None = None  # set by `select_algorithms`
     tuned: bool = False  # whether a tuning record gave the choice
     forced_method: str | None = None
+    forced_link: bool | None = None  # whether it must share a kernel with the step before, or must not
     half_arithmetic: bool = False  # set by `choose_half_types`
     decisions: tuple[Decision, ...] = ()
 
@@ -87,12 +88,17 @@ class OperatorGraph:
             return Declined(f"a changed execution space: it gives {output.shape}, but the root gives {space}")
         return output
 
+    def check_names(self, node: Node) -> Declined | None:
+        if any(node.output in other.tensors for other in (*self.nodes, node)):
+            return Declined("a cycle: its output is a tensor that it, or an operator before it, reads")
+        if node.output in self.results:
+            return Declined("a second writer: another operator gives that tensor already")
+        return None
+
     def _check_structure(self, node: Node) -> Declined | None:
         results, read = self.results, {name for other in (*self.nodes, node) for name in other.tensors}
-        if node.output in read:
-            return Declined("a cycle: its output is a tensor that it, or an operator before it, reads")
-        if node.output in results:
-            return Declined("a second writer: another operator gives that tensor already")
+        if declined := self.check_names(node):
+            return declined
         if self.nodes and results.isdisjoint(node.tensors):
             return Declined(f"a second root: it reads nothing that {self.root.op.name} or an operator after it gives")
         if self.nodes and node.op.is_complex:

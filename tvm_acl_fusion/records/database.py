@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm_acl_fusion.errors import RecordsWarning
 from tvm_acl_fusion.records import record_file
-from tvm_acl_fusion.records.record_file import History, Record, RecordsPath, Status, key_of
+from tvm_acl_fusion.records.record_file import History, Record, RecordsPath, Status, key_of, text_of_link
 from tvm_acl_fusion.schedules.ops.kernel import Problem
 from tvm_acl_fusion.schedules.ops.targets import Target
 from tvm_acl_fusion.schedules.registry import Choice
@@ -27,8 +27,12 @@ class BestConfigs:
         return next(iter(History(problem, self.target, records).kept()), None) if records and self.target else None
 
     def link(self, producer: Problem, consumer: Problem) -> bool | None:
-        """Whether two layers were measured to be faster as one kernel."""
-        return None
+        """Whether two layers were last measured to be faster as one kernel, if a record says."""
+        answers, kept = {text_of_link(fused): fused for fused in (False, True)}, list[str]()
+        for record in self.records.get(key_of([producer, consumer]), ()) if self.records else ():
+            kept = [text for text in kept if text != record.choices]
+            kept += [record.choices] * (record.status is Status.KEPT and record.choices in answers)
+        return answers[kept[-1]] if kept else None
 
     def summary(self, applied: Iterable[Problem]) -> dict[str, Any]:
         count = len({key_of([problem]) for problem in applied})

@@ -66,13 +66,18 @@ def text_of(choices: Sequence[Choice], target: Target) -> str:
     return _canonical([{"method": choice.algorithm.method, "config": choice.fields(target)} for choice in choices])
 
 
+def text_of_link(fused: bool) -> str:
+    """The choice for two problems: whether they share a kernel."""
+    return _canonical([{"fused": fused}])
+
+
 @dataclass(frozen=True)
 class Record:
     status: Status
     target: str
     device: str
     problems: str  # from `key_of`
-    choices: str  # from `text_of`
+    choices: str  # from `text_of` or `text_of_link`
     ratio: Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)] | None = None  # its time over the default's
     microseconds: float | None = None
     note: str | None = None

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +21,8 @@ from tvm_acl_fusion.runtime.signature import Signature, TensorSpec
 from tvm_acl_fusion.runtime.threads import Caller, caller, thread_count
 
 _free_pooled_memory = tvm.get_global_func("vm.builtin.memory_manager.clear")
+
+Turn = Callable[[], contextlib.AbstractContextManager[None]]  # waits until a run's kernels may start
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,12 @@ class Executor:
         return own
 
     def run(
-        self, names: Sequence[str] | None, feeds: Mapping[str, Any], params: Sequence[Any], out: Sequence[Any] | None
+        self,
+        names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        params: Sequence[Any],
+        out: Sequence[Any] | None,
+        turn: Turn | None = None,
     ) -> list[Any]:
         inputs = [tensors.checked(spec, given) for spec, given in ordered_feeds(self.signature, feeds)]
         if self.signature.is_dynamic:
@@ -118,27 +125,58 @@ class Executor:
         try:
             with self._caller():
                 context = self.context()
-                results = context.main(*map(tensors.InputBuffer.bind, context.input_buffers, inputs), *params)
-                if self.signature.checks:
-                    self._raise_failed_check(results[len(self._all_outputs)])
-                if self._views:
-                    results = [x.copyto(self.device) if i in self._views else x for i, x in enumerate(results)]
-                if out is None or targets is None:
-                    return [self._read(results[i]) for i in wanted]
-                if self.signature.is_dynamic:
-                    for i, target in zip(wanted, targets, strict=True):
-                        tensors.checked(
-                            replace(self.signature.outputs[i], shape=tuple(results[i].shape)), target, "output"
-                        )
-                for i, target in zip(wanted, targets, strict=True):
-                    tensors.write_into(target, results[i])
-                if self.is_gpu:
-                    self.device.sync()
+                if turn:
+                    outputs = self._overlapped(context, inputs, params, wanted, targets, turn)
+                else:
+                    results = self._compute(
+                        context, map(tensors.InputBuffer.bind, context.input_buffers, inputs), params
+                    )
+                    outputs = self._deliver(results, wanted, targets)
         except RuntimeError as error:  # as `_device_errors` does, without its cost in every call
             if failed := shape_errors.decode(error, self._shapes_note(inputs)):
                 raise failed from None
             raise TargetError(f"{self.device_name}: {error}") from error
-        return list(out)
+        return outputs if out is None else list(out)
+
+    def _compute(self, context: ExecutionContext, inputs: Iterable[Any], params: Sequence[Any]) -> Sequence[Any]:
+        results: Sequence[Any] = context.main(*inputs, *params)
+        if self.signature.checks:
+            self._raise_failed_check(results[len(self._all_outputs)])
+        if self._views:
+            return [x.copyto(self.device) if i in self._views else x for i, x in enumerate(results)]
+        return results
+
+    def _deliver(
+        self, results: Sequence[Any], wanted: Sequence[int], targets: Sequence[tensors.Value] | None
+    ) -> list[Any]:
+        if targets is None:
+            return [self._read(results[i]) for i in wanted]
+        if self.signature.is_dynamic:
+            for i, target in zip(wanted, targets, strict=True):
+                tensors.checked(replace(self.signature.outputs[i], shape=tuple(results[i].shape)), target, "output")
+        for i, target in zip(wanted, targets, strict=True):
+            tensors.write_into(target, results[i])
+        if self.is_gpu:
+            self.device.sync()
+        return list(targets)
+
+    def _overlapped(
+        self,
+        context: ExecutionContext,
+        inputs: Sequence[tensors.Value],
+        params: Sequence[Any],
+        wanted: Sequence[int],
+        targets: Sequence[tensors.Value] | None,
+        turn: Turn,
+    ) -> list[Any]:
+        """Transfers on queues of their own, beside the kernels of other runs."""
+        with tensors.on_queue(self.device, tensors.UPLOADS):
+            bound = list(map(tensors.InputBuffer.bind, context.input_buffers, inputs))
+        with turn():
+            results = self._compute(context, bound, params)
+            self.device.sync()
+        with tensors.on_queue(self.device, tensors.DOWNLOADS):
+            return self._deliver(results, wanted, targets)
 
     def _shapes_note(self, inputs: Sequence[tensors.Value]) -> str:
         free = [

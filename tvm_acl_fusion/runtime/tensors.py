@@ -1,14 +1,16 @@
 """Checks the caller's arrays, and moves them to and from the device."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tvm
 import tvm_ffi
 
-from tvm_acl_fusion.errors import InputError
+from tvm_acl_fusion.errors import InputError, TargetError
 from tvm_acl_fusion.runtime.opencl.devices import list_devices
 from tvm_acl_fusion.runtime.shape_errors import BrokenAssumption
 from tvm_acl_fusion.runtime.signature import TensorSpec
@@ -17,6 +19,7 @@ Value = Any  # a NumPy array, or a TVM tensor on an OpenCL device
 
 _CPU = 1  # DLPack's kDLCPU
 _MIN_ZERO_COPY_BYTES = 32 * 1024  # a smaller array is quicker to copy
+UPLOADS, DOWNLOADS = 1, 2  # a device's queues beside that of its kernels
 
 
 def as_value(name: str, given: Any) -> Value:
@@ -85,6 +88,35 @@ def _mapped(tensor: tvm.runtime.Tensor, discards: bool = False) -> np.ndarray:
     return np.from_dlpack(tvm.get_global_func("acl.opencl.map")(tensor, discards))
 
 
+@contextlib.contextmanager
+def on_queue(device: tvm.runtime.Device, queue: int) -> Iterator[None]:
+    """Sends this thread's transfers to another queue, and waits for them at the end."""
+    select = tvm.get_global_func("acl.opencl.select_queue")
+    select(queue)
+    try:
+        yield
+        device.sync()
+    finally:
+        select(0)
+
+
+def pinned_array(device: tvm.runtime.Device, shape: Sequence[int], dtype: Any) -> np.ndarray:
+    try:
+        sizes, kind = tuple(map(operator.index, shape)), np.dtype(dtype)
+        nbytes = np.broadcast_to(np.empty((), kind), sizes).nbytes
+    except (TypeError, ValueError) as error:
+        raise InputError(f"cannot make an array of the shape {shape!r} and the type {dtype!r}: {error}") from None
+    if kind.hasobject:
+        raise InputError("a pinned array holds numbers, not objects")
+    if device.dlpack_device_type() == _CPU or not nbytes:
+        return np.empty(sizes, kind)
+    try:
+        memory = tvm.get_global_func("acl.opencl.pinned")(device.index, nbytes)
+    except RuntimeError as error:
+        raise TargetError(str(error)) from error
+    return np.from_dlpack(memory).view(kind).reshape(sizes)
+
+
 def copy_to(device: tvm.runtime.Device, value: Value) -> tvm.runtime.Tensor:
     if isinstance(value, np.ndarray):
         return InputBuffer(TensorSpec("", value.shape, value.dtype.name), device).copy(value)
@@ -138,5 +170,9 @@ def from_gpu(tensor: tvm.runtime.Tensor) -> np.ndarray:
 def write_into(target: Value, tensor: tvm.runtime.Tensor) -> None:
     if not isinstance(target, np.ndarray):
         tensor.copyto(target)
+    elif tensor.device.dlpack_device_type() == _CPU:
+        target[...] = np.from_dlpack(tensor)
+    elif target.flags.carray and target.dtype.isnative and target.nbytes >= _MIN_ZERO_COPY_BYTES:
+        tensor.copyto(tvm_ffi.from_dlpack(target))
     else:
-        target[...] = np.from_dlpack(tensor) if tensor.device.dlpack_device_type() == _CPU else from_gpu(tensor)
+        target[...] = from_gpu(tensor)

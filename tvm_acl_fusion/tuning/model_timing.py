@@ -11,7 +11,7 @@ from tvm_acl_fusion.rpc.connection import Connection
 from tvm_acl_fusion.rpc.remote import RemoteModel
 from tvm_acl_fusion.runtime.compiled import CompiledModel
 from tvm_acl_fusion.runtime.metrics import random_inputs
-from tvm_acl_fusion.tuning.task import TuningTask, task_seconds
+from tvm_acl_fusion.tuning.task import TuningTask, group_seconds, task_seconds
 
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 15
 _MAX_RUNS = 2000
@@ -23,6 +23,7 @@ class ModelTiming:
     tasks: dict[TuningTask, float]  # the seconds of each
     launch_seconds: float  # a run's overhead per kernel
     outputs: Mapping[str, np.ndarray]
+    groups: Sequence[float] = ()  # the seconds of each group of the plan
 
 
 def _paired(samples: ArrayLike) -> np.ndarray:
@@ -55,11 +56,12 @@ def time_models(
     rounds = min(max(runs // 2, _MIN_ROUNDS), _MAX_ROUNDS)
     latencies = _paired([[model.latency(seconds / 2 / rounds) for model in loaded] for _ in range(rounds)])
     profiles = [[model.profile(min(runs // rounds + 1, 10)) for model in loaded] for _ in range(rounds)]
-    by_task = _paired([[task_seconds(tasks, model.plan, row[i]) for i, model in enumerate(models)] for row in profiles])
+    samples = [[group_seconds(model.plan, row[i]) for i, model in enumerate(models)] for row in profiles]
+    by_task, by_group = _paired([[task_seconds(tasks, x) for x in row] for row in samples]), _paired(samples)
     timings = []
     for i, latency in enumerate(latencies.tolist()):
         busy = statistics.median(sum(kernel.seconds for kernel in row[i]) for row in profiles)
         launch_seconds = max(latency - busy, 0) / max(len(profiles[0][i]), 1)
         task_times = dict(zip(tasks, by_task[i].tolist(), strict=True))
-        timings.append(ModelTiming(latency, task_times, launch_seconds, outputs[i]))
+        timings.append(ModelTiming(latency, task_times, launch_seconds, outputs[i], by_group[i].tolist()))
     return timings

@@ -80,7 +80,10 @@ class TuningTask:
         return search_space(self.problem, self.target)
 
     def workload(self, choice: Choice) -> Workload:
-        return lower(replace(self.model.graph, steps=[replace(self.group, choice=choice)]), self.target)
+        """Its outputs fill buffers of their own, so that all of each can be compared."""
+        graph = self.model.graph
+        tensors = {**graph.tensors, **{name: graph.tensors[name].dense for name in self.outputs}}
+        return lower(replace(graph, steps=[replace(self.group, choice=choice)], tensors=tensors), self.target)
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -157,10 +160,13 @@ def extract_tasks(regions: Sequence[Workload], records: Mapping[str, list[Record
     return list(tasks.values())
 
 
-def task_seconds(tasks: Sequence[TuningTask], plan: Mapping[str, Any], times: Iterable[KernelTime]) -> list[float]:
-    """Returns each task's time in a profile: the sum over the kernels of its groups, which share a chain equally."""
+def group_seconds(plan: Mapping[str, Any], times: Iterable[KernelTime]) -> list[float]:
+    """Returns each group's time in a profile: the sum over its kernels. The groups of a chain share it equally."""
     seconds = {kernel.id: kernel.seconds for kernel in times}
     names = [[kernel["name"] for kernel in group["kernels"]] for group in plan["groups"]]
     sharers = Counter(name for own in names for name in own)
-    by_group = [sum(seconds.get(name, 0) / sharers[name] for name in own) for own in names]
+    return [sum(seconds.get(name, 0) / sharers[name] for name in own) for own in names]
+
+
+def task_seconds(tasks: Sequence[TuningTask], by_group: Sequence[float]) -> list[float]:
     return [sum(by_group[index] for index in task.groups) for task in tasks]

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tvm_acl_fusion.compiler.model import ModelSource, compile_model, lower_model
 from tvm_acl_fusion.compiler.options import Progress, quietly, resolve_options
@@ -15,7 +15,7 @@ from tvm_acl_fusion.frontend import read_model
 from tvm_acl_fusion.precision import LIMITS, check_precision
 from tvm_acl_fusion.records import record_file
 from tvm_acl_fusion.records.database import BestConfigs
-from tvm_acl_fusion.records.record_file import RecordsPath, Status
+from tvm_acl_fusion.records.record_file import Record, RecordsPath, Status, text_of_link
 from tvm_acl_fusion.rpc.connection import Endpoint
 from tvm_acl_fusion.runtime.compiled import CompiledModel, is_compiled
 from tvm_acl_fusion.runtime.metrics import random_inputs
@@ -23,6 +23,7 @@ from tvm_acl_fusion.runtime.signature import Shapes
 from tvm_acl_fusion.runtime.threads import thread_count
 from tvm_acl_fusion.schedules.registry import Choice
 from tvm_acl_fusion.tuning.builder import Builder, build_cache_flush
+from tvm_acl_fusion.tuning.links import faster_links, link_keys
 from tvm_acl_fusion.tuning.model_timing import ModelTiming, time_models
 from tvm_acl_fusion.tuning.pool import DevicePool
 from tvm_acl_fusion.tuning.runner import Runner
@@ -33,6 +34,8 @@ from tvm_acl_fusion.validation.oracle import error_of, limits
 # One kernel differs by about this much between two loads of a model, so less does not overrule a task's result.
 _CLEARLY_SLOWER = 1.04
 _MAX_MODEL_CHECKS = 2
+_LEAST_GAIN = 1.005  # of the whole model, for which its links change
+_LINK_CHECKS = 5  # the time that trying the links takes, in checks of the whole model
 
 log = logging.getLogger(__package__)
 
@@ -58,6 +61,7 @@ class TuningResult:
     tried: int
     failed: int
     layers: tuple[LayerGain, ...]
+    links: int | None = None  # the new records on which layers share a kernel, or None if it did not try any
 
 
 @dataclass
@@ -68,12 +72,13 @@ class TuneContext:
     tasks: list[TuningTask]
     runner: Runner
     writer: RecordWriter
-    compile: Callable[[], CompiledModel]  # with each task's best so far
+    compile: Callable[..., CompiledModel]  # with each task's best so far, and any records of links that it is given
     time: Callable[[Sequence[CompiledModel]], list[ModelTiming]]
     agree: Callable[[ModelTiming, ModelTiming], bool]  # whether their outputs differ by rounding alone
     model: CompiledModel
     timing: ModelTiming
     check_seconds: float  # about what it takes to compile another model and time it against this one
+    links: dict[int, str] = field(default_factory=dict)  # from `link_keys`
 
 
 @contextmanager
@@ -108,13 +113,15 @@ def open_context(
         device_name = hardware.name if machine.is_gpu else resolve("cpu", hardware=hardware).name
         lowered, interface = lower_model(model, shapes, options)
         workload, model_precision = lowered.regions[0], str(lowered.options.precision)
-        tasks = extract_tasks(lowered.regions, record_file.by_problem(known, machine.name, device_name))
+        earlier = record_file.by_problem(known, machine.name, device_name)
+        tasks, links = extract_tasks(lowered.regions, earlier), link_keys(lowered.regions)
         record_file.append(records, [])  # fails now if it ever will
         builder = stack.enter_context(closing(Builder(machine, timeout)))
 
-        def compile_best() -> CompiledModel:
-            best = BestConfigs({task.key: list(task.history.latest.values()) for task in tasks}, machine.device_spec)
-            return compile_model(model, shapes, replace(options, best_configs=best))
+        def compile_best(new_links: Sequence[Record] = ()) -> CompiledModel:
+            best = {key: earlier.get(key, []) for key in earlier.keys() - {task.key for task in tasks}}
+            best |= {x.problems: [x] for x in new_links} | {x.key: list(x.history.latest.values()) for x in tasks}
+            return compile_model(model, shapes, replace(options, best_configs=BestConfigs(best, machine.device_spec)))
 
         def agree(before: ModelTiming, after: ModelTiming) -> bool:
             errors = {name: error_of(after.outputs[name], expected) for name, expected in before.outputs.items()}
@@ -151,7 +158,7 @@ def open_context(
         runner = Runner(pool, builder, measurer_arguments, timeout, model_precision)
         writer = RecordWriter(records, machine.name, device_name)
         yield TuneContext(
-            machine, tasks, runner, writer, compile_best, time_with_retry, agree, compiled, timing, check_seconds
+            machine, tasks, runner, writer, compile_best, time_with_retry, agree, compiled, timing, check_seconds, links
         )
 
 
@@ -203,6 +210,32 @@ def _check_model(
     _withdraw(context.writer, initial, changed, reason)
     log.warning("Withdrew every new choice: %s", reason.replace("with it", "with them"))
     return before, before
+
+
+def _tune_links(context: TuneContext) -> tuple[int, float]:
+    """Tries every link fused and none, and keeps the pieces that make the whole model faster.
+
+    Returns the number of records that it kept, and the model's time with them over its time without.
+    """
+    writer, keys = context.writer, context.links
+
+    def record(key: str, fused: bool, ratio: float) -> Record:
+        return Record(Status.KEPT, writer.target, writer.device, key, text_of_link(fused), float(f"{ratio:.4g}"))
+
+    try:
+        trials = [[record(key, fused, 1) for key in keys.values()] for fused in (False, True)]
+        models = [context.compile(links) for links in ([], *trials)]
+        current, *others = zip(models, context.time(models), strict=True)
+        if not (kept := [record(key, *gain) for key, gain in faster_links(current, others, keys).items()]):
+            return 0, 1
+        before, after = context.time([models[0], context.compile(kept)])
+    except (ConnectionLost, ModelError, TargetError) as error:
+        log.warning("Left the fusion of layers as it is, because a trial failed: %s", error)
+        return 0, 1
+    if after.seconds * _LEAST_GAIN >= before.seconds or not context.agree(before, after):
+        return 0, 1
+    record_file.append(writer.path, kept)
+    return len(kept), after.seconds / before.seconds
 
 
 def _check_seconds(name: str, value: float) -> None:
@@ -260,14 +293,16 @@ def tune(
         initial = {task: task.best for task in context.tasks}
         # Time for the last check, and in a long run to confirm it and to check again without those that failed.
         reserve = context.check_seconds * (2.7 if context.check_seconds < budget / 8 else 1.2)
+        tries_links = context.links and _LINK_CHECKS * context.check_seconds < budget / 2
+        deadline -= _LINK_CHECKS * context.check_seconds if tries_links else 0
         scheduler = TaskScheduler(context.tasks, context.runner, context.writer, deadline - reserve)
         scheduler.run(progress)
         before, after = _check_model(context, initial, deadline)
+        links, ratio = _tune_links(context) if tries_links else (None, 1)
     gains = [
         LayerGain(str(x), len(x.groups), x.trials, str(x.best), before.tasks[x], after.tasks[x])
         for x in sorted(context.tasks, key=lambda task: -before.tasks[task])
     ]
     writer = context.writer
-    return TuningResult(
-        writer.target, writer.device, before.seconds, after.seconds, scheduler.tried, scheduler.failed, tuple(gains)
-    )
+    seconds = before.seconds, after.seconds * ratio
+    return TuningResult(writer.target, writer.device, *seconds, scheduler.tried, scheduler.failed, tuple(gains), links)

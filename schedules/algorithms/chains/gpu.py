@@ -153,7 +153,7 @@ def gpu_chain(kernel: Kernel, codegen: GpuCodegen, writer: EpilogueWriter, **ope
             if nth == len(layers) - 1:
                 outputs = list(writer.outputs[stored_count:])
             else:
-                source = [LocalTensor.allocate(epilogue.outputs[0], region)]
+                source = [LocalTensor.of(epilogue.outputs[0], region)]
                 outputs = [*source, *writer.outputs[: stored_count * (nth == len(layers) - 2)]]
                 epilogue = _repeated(epilogue, len(outputs))
             inner = RegionCodegen(codegen.target, WorkGroup(thread, threads, scratch), region, axes_of(layer), own[0])

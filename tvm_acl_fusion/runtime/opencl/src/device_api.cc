@@ -126,7 +126,11 @@ struct Mapping {
 
   // A destructor calls it, so a failure shows only in the next command on the buffer.
   void FreeData(DLTensor* view) {
-    if (!IsForkedChild()) cl().EnqueueUnmapMemObject(queue, source.data_ptr(), view->data, 0, nullptr, nullptr);
+    if (IsForkedChild()) return;
+    // On the queue of the kernels, which may be given the buffer next.
+    Handle kernels = DeviceAt(source.device().device_id).queue();
+    cl().EnqueueUnmapMemObject(flags == kMapInvalidate ? queue : kernels, source.data_ptr(), view->data, 0, nullptr,
+                               nullptr);
   }
 };
 
@@ -134,6 +138,34 @@ struct Mapping {
 ffi::Tensor Map(const ffi::Tensor& tensor, bool discards) {
   Mapping mapping{tensor, discards ? kMapInvalidate : kMapRead | kMapWrite};
   return ffi::Tensor::FromNDAlloc(mapping, tensor.shape(), tensor.dtype(), DLDevice{kDLCPU, 0});
+}
+
+// Host memory that the driver has pinned: a buffer that stays mapped, and that no kernel uses.
+struct Pinning {
+  Device& device;
+  Handle buffer = nullptr;
+
+  void AllocData(DLTensor* view) {
+    Status status;
+    size_t bytes = ffi::GetDataSize(*view);
+    buffer = cl().CreateBuffer(device.context(), kReadWrite | kAllocHostPointer, bytes, nullptr, &status);
+    Check(status, "pinning " + std::to_string(bytes) + " bytes");
+    view->data = cl().EnqueueMapBuffer(device.queue(), buffer, kBlocking, kMapRead | kMapWrite, 0, bytes, 0, nullptr,
+                                       nullptr, &status);
+    if (status != 0) cl().ReleaseMemObject(buffer);
+    Check(status, "pinning " + std::to_string(bytes) + " bytes");
+  }
+
+  void FreeData(DLTensor* view) {
+    if (IsForkedChild()) return;
+    cl().EnqueueUnmapMemObject(device.queue(), buffer, view->data, 0, nullptr, nullptr);
+    cl().ReleaseMemObject(buffer);
+  }
+};
+
+ffi::Tensor Pinned(int device, int64_t bytes) {
+  return ffi::Tensor::FromNDAlloc(Pinning{DeviceAt(device)}, ffi::Shape({bytes}), DLDataType{kDLUInt, 8, 1},
+                                  DLDevice{kDLCPU, 0});
 }
 
 // Returns what TVM's attributes lack: each device's platform, kind, capability and vendor, and whether it has
@@ -164,6 +196,7 @@ void RegisterDeviceApi() {
       .def("runtime.timer.opencl",
            [](DLDevice where) { return runtime::Timer(ffi::make_object<Timer>(where.device_id)); })
       .def("acl.opencl.map", Map)
+      .def("acl.opencl.pinned", Pinned)
       .def("acl.opencl.devices", ListDevices);
 }
 

@@ -145,14 +145,15 @@ Handle Device::context() {
   return context_;
 }
 
-Handle Device::queue() {
+Handle Device::queue(size_t index) {
   std::lock_guard lock(opening_);
-  if (!queue_) {
+  Handle& queue = queues_.at(index);
+  if (!queue) {
     Status status;
-    queue_ = cl().CreateCommandQueue(context(), id, 0, &status);
+    queue = cl().CreateCommandQueue(context(), id, 0, &status);
     Check(status, "making a command queue");
   }
-  return queue_;
+  return queue;
 }
 
 Handle Device::profiling_queue() {

@@ -120,8 +120,9 @@ class Device {
   Sizes AxisLimits() const;
 
   Handle context();
-  // One in-order queue for all threads, so a buffer may be reused as soon as its last reader is enqueued.
-  Handle queue();
+  // Queue 0 is in order and has the kernels of all threads, so a buffer may be reused as soon as its last reader is
+  // enqueued. The others are for uploads and downloads that overlap with kernels.
+  Handle queue(size_t index = 0);
   // Null where the driver refuses one, as Rusticl may.
   Handle profiling_queue();
 
@@ -129,7 +130,8 @@ class Device {
   std::atomic<bool> has_timestamps = true;  // until the driver shows otherwise
 
  private:
-  Handle context_ = nullptr, queue_ = nullptr, profiling_queue_ = nullptr;
+  Handle context_ = nullptr, profiling_queue_ = nullptr;
+  std::array<Handle, 3> queues_{};
   std::recursive_mutex opening_;  // not call_once, which with an older glibc can hang after an attempt that threw
 };
 

@@ -43,6 +43,7 @@ struct TraceState {
 };
 
 thread_local std::optional<TraceState> trace;  // set while this thread traces
+thread_local size_t selected_queue = 0;
 
 bool IsTracingWith(Clock clock) { return trace && trace->clock == clock; }
 
@@ -401,13 +402,14 @@ ffi::Module FromCompiler(const ffi::Bytes& code, const ffi::String& format,
 }  // namespace
 
 Handle CurrentQueue(Device& device) {
-  return IsTracingWith(Clock::kDevice) ? device.profiling_queue() : device.queue();
+  return IsTracingWith(Clock::kDevice) ? device.profiling_queue() : device.queue(selected_queue);
 }
 
 void RegisterModule() {
   ffi::reflection::GlobalDef()
       .def("ffi.Module.create.opencl", FromCompiler)
       .def("ffi.Module.load_from_bytes.opencl", FromBytes)
+      .def("acl.opencl.select_queue", [](int index) { selected_queue = index; })
       .def("acl.opencl.trace", Trace);
 }
 
