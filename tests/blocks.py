@@ -84,6 +84,11 @@ def block(layers, size, declared=None):
         pads = [max(pad, (reach[axis % 2] + 1) // 2) for axis, pad in enumerate(window["pads"])]
         if kind == "pointwise":
             x, channels = net.conv(x, channels, 4 * width + (width == 1), 1), 4 * width + (width == 1)
+        elif kind == "mlp":
+            rows = net.LayerNormalization(
+                net.Transpose(x, perm=[0, 2, 3, 1]), net.random(channels), net.random(channels)
+            )
+            x = net.Transpose(net.MatMul(rows, net.random(channels, channels, scale=0.3)), perm=[0, 3, 1, 2])
         elif kind == "gate":
             x = net.conv(squeeze_excite(net, x, channels, width), channels, channels, 1)
         elif kind in ("max", "average"):
@@ -126,6 +131,7 @@ if __name__ == "__main__":
         ("fp32", block([("pointwise", WINDOW, 5), *mixed], (2, 5, 6))),
         ("int8", block([("conv", strided, 1), ("average", WINDOW, 1)], (1, 5, 3))),
         ("fp16", block(mixed[:2], (1, 3, 3))),
+        ("fp32", block([("depthwise", WINDOW, 1), ("mlp", WINDOW, 1), mixed[0]], (1, 3, 5))),
         ("fp32", dense_block((1, 3, 3))),
     ]:
         model, setting = in_precision(model, precision)

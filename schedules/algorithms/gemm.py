@@ -130,11 +130,11 @@ class _SingleGemm(Algorithm):
         return gpu_tiles.default(self.contraction(problem, dot), dot, target)
 
     def _repays_tensor_cores(self, problem: Problem, dot: Dot, target: GpuTarget) -> bool:
-        """They are worth a kernel that K-packs the source only in a large layer."""
-        if k_packing.is_k_packed(problem, dot):
+        """They are worth a kernel that K-packs the source only in a large layer, and one row may leave cores idle."""
+        packed, is_in_place = self.contraction(problem, dot), k_packing.is_k_packed(problem, dot)
+        if is_in_place and packed.m != 1:
             return True
-        packed = self.contraction(problem, dot)
-        copying = gpu_tiles.launch_cycles([problem.inputs[0], packed.source], target)
+        copying = 0 if is_in_place else gpu_tiles.launch_cycles([problem.inputs[0], packed.source], target)
         return gpu_tiles.cycles(packed, target, dot) + copying < gpu_tiles.cycles(contraction_of(problem), target)
 
     def search_space(self, problem: Problem, target: Target) -> Iterable[GemmTile]:

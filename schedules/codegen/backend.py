@@ -139,7 +139,7 @@ class EpilogueWriter:
     def __init__(self, codegen: Codegen, epilogue: Epilogue, inputs: Sequence[Argument], outputs: Sequence[Argument]):
         self.codegen, self.epilogue, self.inputs, self.outputs = codegen, epilogue, inputs, outputs
 
-    def _offset_and_stride(self, tensor: Argument, row: Expr, column: Expr) -> tuple[Expr, Size]:
+    def offset_and_stride(self, tensor: Argument, row: Expr, column: Expr) -> tuple[Expr, Size]:
         shape = self.epilogue.outputs[0].shape
         *outer, stride = broadcast_strides(tensor.info, len(shape))
         return tensor.info.offset + offset_of(row, shape[:-1], outer) + column * stride, stride
@@ -158,7 +158,7 @@ class EpilogueWriter:
             value, in_halves = convert(value, "float32"), False
         operands = []
         for index, tensor in enumerate(self.inputs):
-            offset, stride = self._offset_and_stride(tensor, row, column)
+            offset, stride = self.offset_and_stride(tensor, row, column)
             if in_halves:
                 operands.append(convert(self.codegen.fetch(tensor, offset, lanes, stride), "float16"))
             else:
@@ -174,7 +174,7 @@ class EpilogueWriter:
         if scatter := tensor.info.scatter:
             self.codegen.scatter(tensor, scatter.offset + offset_in_runs(row, scatter.rows), column, value)
         else:
-            self.codegen.store(tensor, self._offset_and_stride(tensor, row, column)[0], value)
+            self.codegen.store(tensor, self.offset_and_stride(tensor, row, column)[0], value)
 
 
 class GemmTile(Protocol):

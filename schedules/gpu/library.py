@@ -35,6 +35,13 @@ float round_to_half(float value) {
   vstore_half(value, 0, (half*)&bits);
   return vload_half(0, (const half*)&bits);
 }""",
+    "keep_apart": "#define keep_apart(...)",
+    "prefetch_line": """
+void prefetch_line(__global const void* p) {
+#if NVIDIA_SM
+  asm volatile("prefetch.global.L1 [%0];" : : "l"(p));
+#endif
+}""",
     "word_of_halves": """
 int word_of_halves(float2 values) {
   int word;
@@ -91,13 +98,13 @@ def _mma(name: str, instruction: str, product: str) -> str:
     """Without tensor cores the warp's threads swap their parts through local memory, so that any device can check it.
 
     `product` multiplies the words at `a` and `b`. The first barrier is there because TVM may give that memory to
-    the staged operands too.
+    the staged operands too. The instruction is volatile, so that no compiler moves it into a divergent branch.
     """
     return f"""
 float4 {name}(__local void* exchange, float4 sums, int a0, int a1, int a2, int a3, int b0, int b1) {{
   float c[4] = {{sums.x, sums.y, sums.z, sums.w}};
 #if NVIDIA_SM >= 80
-  asm("mma.sync.aligned.{instruction} {{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};"
+  asm volatile("mma.sync.aligned.{instruction} {{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 #else
   int thread = get_local_id(0);

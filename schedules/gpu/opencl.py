@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from tvm import ir, tirx
 
-from tvm_acl_fusion.schedules.codegen.builder import Argument, loop, run, vector_type
+from tvm_acl_fusion.schedules.codegen.builder import Argument, Array, loop, run, vector_type
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, lanes_of
 
 VECTOR = 4  # values in the widest access
@@ -32,6 +32,11 @@ def work_groups(count: int, size: int) -> Iterator[tuple[Expr, Expr]]:
 
 def barrier() -> None:
     run(tirx.call_intrin("int32", "tirx.tvm_storage_sync", ir.StringImm("shared")))
+
+
+def keep_apart(arrays: Sequence[Array]) -> None:
+    """Uses each local array. TVM merges those whose uses do not overlap, whether or not a barrier lies between."""
+    run(tirx.call_extern("int32", "keep_apart", *(array.address(0) for array in arrays)))
 
 
 def load_at(address: Expr, dtype: str, lanes: int) -> Expr:

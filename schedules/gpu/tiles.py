@@ -21,6 +21,7 @@ from tvm_acl_fusion.schedules.ops.targets import GpuTarget
 
 _BYTES_A_CYCLE = 9  # that one core moves to or from memory
 _MOST_RANKED = 120
+_BLOCK = 100  # cycles between two blocks of one work-group
 
 
 def _follows_pointers(dot: Dot, target: GpuTarget) -> bool:
@@ -45,9 +46,13 @@ def needs_zero_row(tile: object, op: Operator | None, gemm: Contraction, is_indi
     return isinstance(tile, PointerTile) and is_found and gemm.k_stride == 1
 
 
+def traffic_cycles(tensors: Sequence[TensorInfo], target: GpuTarget) -> float:
+    return sum(tensor.nbytes for tensor in tensors) / _BYTES_A_CYCLE / target.cores
+
+
 def launch_cycles(tensors: Sequence[TensorInfo], target: GpuTarget) -> float:
     """The cost of one more kernel, which reads or writes these tensors."""
-    return cost_model.LAUNCH + sum(tensor.nbytes for tensor in tensors) / _BYTES_A_CYCLE / target.cores
+    return cost_model.LAUNCH + traffic_cycles(tensors, target)
 
 
 def _model(dot: Dot) -> Any:
@@ -74,7 +79,7 @@ def _ranked(gemm: Contraction, dot: Dot, target: GpuTarget) -> list[tuple[float,
 
 
 def best_in_region(
-    gemm: Contraction, dot: Dot, target: GpuTarget, m: int, n: int, per_core: int, local_bytes: int, latency: int
+    gemm: Contraction, dot: Dot, target: GpuTarget, m: int, n: int, per_core: int, local_bytes: int
 ) -> tuple[float, RegisterTile] | None:
     """For work-groups of the largest size that each compute m rows by n columns, one block after another."""
     table = _table(dot, target, target.work_group)
@@ -83,7 +88,7 @@ def best_in_region(
     blocks, panels = ceil_div(m, table.height), ceil_div(n, table.panel)
     in_slices = (n % table.panel == 0) & (ceil_div(gemm.n, table.panel) % panels == 0)
     is_legal = (table.local_bytes <= local_bytes) & (in_slices | (n >= gemm.n))
-    estimates = blocks * panels * (_model(dot).cycles(gemm, table, per_core) + latency * ceil_div(per_core, 2))
+    estimates = blocks * panels * (_model(dot).cycles(gemm, table, per_core) + _BLOCK)
     best = int(np.argmin(np.where(is_legal, estimates, np.inf)))
     return (float(estimates[best]), table.tiles[best]) if is_legal[best] else None
 

@@ -46,6 +46,9 @@ class Kernel:
     def arguments(self) -> tuple[TensorInfo, ...]:
         return (*(info for _, info in self.operands), *self.epilogue.inputs, *self.epilogue.outputs)
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     @cached_property
     def name(self) -> str:
         """The symbol. It is the same for equal kernels in any process, and holds no text from the model."""

@@ -1,6 +1,7 @@
 """Several layers in one kernel, against ONNX Runtime."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -25,7 +26,7 @@ WINDOWS = st.fixed_dictionaries(
         "pads": st.lists(st.integers(0, 4), min_size=4, max_size=4),
     }
 )
-KINDS = st.sampled_from(["depthwise", "pointwise", "depthwise", "conv", "max", "average", "gate"])
+KINDS = st.sampled_from(["depthwise", "pointwise", "depthwise", "conv", "max", "average", "gate", "mlp"])
 LAYERS = st.lists(st.tuples(KINDS, WINDOWS, st.integers(1, 9)), min_size=1, max_size=3)
 SIZES = st.tuples(st.integers(1, 2), st.integers(1, 23), st.integers(1, 19))
 PRECISIONS = st.sampled_from(["fp32", "fp16", "int8"])
@@ -90,6 +91,15 @@ def test_padding_is_not_given_to_the_step_before_and_nan_stays_in_its_window(com
     model = net.model(net.AveragePool(y, kernel_shape=[2, 2], pads=[1, 1, 0, 0]))
     (result,) = check(compile_(model), model, net.feeds)
     assert 0 < np.isnan(result).mean() < 0.3
+
+
+def test_a_gpu_chain_keeps_its_local_arrays_apart():
+    """The emulated tensor-core instruction has barriers, so on any other device a shared array would go unnoticed."""
+    graph = acl.OperatorGraph(chain=True)
+    x, weights = graph.add_tensor((1, 7, 7, 256)), graph.add_tensor((32, 1, 1, 256), constant=True)
+    filters = graph.add_tensor((32, 3, 3, 1), constant=True)
+    graph.force_fusion(graph.add_op_depthwise_conv2d(graph.add_op_conv2d(x, weights), filters))
+    assert re.findall(r"__local \w+ ([a-z]+)\w*\[", graph.build("nvidia").source()) == ["local", "region"]
 
 
 def plan_of(model, target):

@@ -15,10 +15,10 @@ from tvm_acl_fusion.relay_patterns.blocks import is_output
 from tvm_acl_fusion.schedules.algorithms.chains import cpu_cost_model, gpu_cost_model
 from tvm_acl_fusion.schedules.algorithms.chains.cpu import cpu_chain
 from tvm_acl_fusion.schedules.algorithms.chains.gpu import gpu_chain
-from tvm_acl_fusion.schedules.algorithms.chains.layers import Kind, Run, chained, kind_of
+from tvm_acl_fusion.schedules.algorithms.chains.layers import Chain, Kind, Run, chained, kind_of
 from tvm_acl_fusion.schedules.algorithms.reduce import Chunks, reduce
 from tvm_acl_fusion.schedules.ops import Declined, typical
-from tvm_acl_fusion.schedules.ops.kernel import Config, Problem
+from tvm_acl_fusion.schedules.ops.kernel import Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, Target
 
 TunedLinks = Callable[[Problem, Problem], bool | None]  # whether a record says that two layers are faster as one
@@ -28,15 +28,17 @@ _TUNED = {True: "it was measured to be faster so", False: "it was measured to be
 
 class _Chain(NamedTuple):
     groups: tuple[int, ...]
-    config: Config
+    chosen: Chain
     stores_summed: bool
 
 
 class Chains:
     """Decides on the units of a first plan. `groups` then has the configs with which to plan again, for `merge`."""
 
-    def __init__(self, units: Sequence[Unit], graph: FusedGraph, target: Target, tuned: TunedLinks) -> None:
-        self._graph, self._target, self._tuned = graph, target, tuned
+    def __init__(
+        self, units: Sequence[Unit], graph: FusedGraph, target: Target, tuned: TunedLinks, launch_price: float = 0
+    ) -> None:
+        self._graph, self._target, self._tuned, self._launch_price = graph, target, tuned, launch_price
         self._model: Any = cpu_cost_model if isinstance(target, CpuTarget) else gpu_cost_model
         self.groups, self.links, self._chains = graph.groups, list[Link](), list[_Chain]()
         self._units = _by_group(units)
@@ -50,6 +52,14 @@ class Chains:
             if not (link and link.fused):
                 reason = link.reason if link else "that does not write its first input"
                 raise GraphError(f"{group.root.op.name}: it cannot share a kernel with the step before: {reason}")
+
+    @classmethod
+    def best(cls, units: Sequence[Unit], graph: FusedGraph, target: Target, tuned: TunedLinks) -> "Chains":
+        if isinstance(target, CpuTarget) or not target.local_memory:
+            return cls(units, graph, target, tuned)
+        kernels = [unit.kernel for unit in units if unit.stage is Stage.RUN]
+        options = [cls(units, graph, target, tuned, price) for price in gpu_cost_model.LAUNCH_PRICES]
+        return options[gpu_cost_model.best_of([[x.chosen for x in own._chains] for own in options], kernels, target)]
 
     def _decided(self, consumer: int, fused: bool, reason: str) -> None:
         kinds = kind_of(self._units[consumer - 1][-1].kernel), kind_of(self._units[consumer][0].kernel)
@@ -108,29 +118,30 @@ class Chains:
         asked = [self.groups[index].forced_link for index in groups[1:]]
         forced = [self._tuned(*pair) if own is None else own for own, pair in zip(asked, problems, strict=True)]
         run = Run(layers, forced, self._summed_items(groups.start), continues)
-        chains, reasons = self._model.partition(run, self._target)
+        chains, reasons = self._model.partition(run, self._target, self._launch_price)
         for consumer, pair, wanted, declined in zip(groups[1:], problems, forced, reasons, strict=True):
             reason = declined.reason if declined else self._model.FUSED
             if wanted == (not declined):
                 reason = _TUNED[not declined] if self.groups[consumer].forced_link is None else "it is forced"
             self._decided(consumer, not declined, reason)
             self.links.append(Link(consumer, pair, not declined))
-        for span, config, layer_configs in chains:
+        for chain in chains:
+            span, layer_configs = chain.layers, chain.layer_configs
             members = tuple(groups[span.start : span.stop])
             for index, layer, own in zip(members, layers[span.start : span.stop], layer_configs, strict=True):
                 if own != layer.config and (choice := self.groups[index].choice):
                     self.groups[index] = replace(self.groups[index], choice=choice._replace(config=own))
             # A CPU sums the rows where the layer before has stored them.
             is_stored = isinstance(self._target, CpuTarget) or self._has_other_readers(self._units[members[-2]][-1])
-            self._chains.append(_Chain(members, config, isinstance(layer_configs[-1], Chunks) and is_stored))
+            self._chains.append(_Chain(members, chain, isinstance(layer_configs[-1], Chunks) and is_stored))
 
     def merge(self, units: Sequence[Unit]) -> list[Unit]:
         by_group, emitter = _by_group(units), cpu_chain if isinstance(self._target, CpuTarget) else gpu_chain
-        for groups, config, stores_summed in self._chains:
+        for groups, chain, stores_summed in self._chains:
             members = [by_group[groups[0]].pop(), *(by_group[index].pop(0) for index in groups[1:])]
             merged = replace(
                 members[-1],
-                kernel=chained(emitter, [unit.kernel for unit in members], config, stores_summed),
+                kernel=chained(emitter, [unit.kernel for unit in members], chain.config, stores_summed),
                 inputs=tuple(name for nth, unit in enumerate(members) for name in unit.inputs[nth > 0 :]),
                 outputs=tuple(name for unit in members[-1 - stores_summed :] for name in unit.outputs),
                 groups=groups,

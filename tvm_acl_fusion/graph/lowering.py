@@ -84,7 +84,7 @@ def lower(
     groups, links = graph.groups, list[Link]()
     units, infos = _plan(graph, groups, target)
     if fuse:
-        chains = Chains(units, graph, target, tuned)
+        chains = Chains.best(units, graph, target, tuned)
         if [group.choice for group in chains.groups] != [group.choice for group in groups]:
             units, infos = _plan(graph, chains.groups, target)
         groups, links, units = chains.groups, chains.links, chains.merge(units)

@@ -16,7 +16,7 @@ _MOST_LAYERS = 8
 def _has_bands(layer: Kernel) -> bool:
     if kind_of(layer) is Kind.GEMM:
         return isinstance(layer.problem.op, Conv2d) and "zero_row" not in dict(layer.operands)
-    return kind_of(layer) is not None and len(layer.problem.output.shape) == 4
+    return kind_of(layer) not in (None, Kind.NORM) and len(layer.problem.output.shape) == 4
 
 
 def check_link(producer: Kernel, consumer: Kernel, target: CpuTarget) -> Declined | None:
@@ -48,7 +48,7 @@ def _chain(run: Run, span: range, target: CpuTarget) -> Chain:
     return Chain(span, max(fitting, default=1), configs)
 
 
-def partition(run: Run, target: CpuTarget) -> tuple[list[Chain], list[Declined | None]]:
+def partition(run: Run, target: CpuTarget, launch_price: float) -> tuple[list[Chain], list[Declined | None]]:
     """Links layers across the largest tensors first. Returns the chains, and for each link why it is not made."""
     sizes = [layer.operands[0][1].nbytes for layer in run.layers[1:]]
     spans = [range(nth, nth + 1) for nth in range(len(run.layers))]  # the chain of each layer

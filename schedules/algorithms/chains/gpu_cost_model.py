@@ -7,7 +7,10 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from tvm_acl_fusion.schedules.algorithms.chains.gpu import GpuChainConfig, image_shape, scratch_vectors, sum_threads
+import numpy as np
+
+from tvm_acl_fusion.schedules.algorithms.chains.gpu import GpuChainConfig, image_shape, scratch_vectors
+from tvm_acl_fusion.schedules.algorithms.chains.gpu_reductions import LOADS_IN_FLIGHT, norm_threads, sum_threads
 from tvm_acl_fusion.schedules.algorithms.chains.layers import Chain, Kind, Run, axes_of, kind_of
 from tvm_acl_fusion.schedules.algorithms.depthwise import DepthwiseConfig
 from tvm_acl_fusion.schedules.algorithms.reduce import Chunks, partial_reduce
@@ -15,7 +18,6 @@ from tvm_acl_fusion.schedules.codegen import k_packing
 from tvm_acl_fusion.schedules.codegen.contraction import Contraction, contraction_of
 from tvm_acl_fusion.schedules.codegen.indexing import ceil_div, divisors
 from tvm_acl_fusion.schedules.gpu import tiles
-from tvm_acl_fusion.schedules.gpu.cost_model import LAUNCH
 from tvm_acl_fusion.schedules.gpu.gemm import RegisterTile
 from tvm_acl_fusion.schedules.gpu.mobile.gemm import PointerTile
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR, VECTOR_TYPES
@@ -29,19 +31,33 @@ FUSED = "the launch and the traffic that it saves are estimated to outweigh the 
 _NO_GAIN = Declined("the work that it would repeat is estimated to outweigh the launch and the traffic that it saves")
 _NO_ROOM = Declined("no tile of the two layers fits local memory")
 
-_LATENCY = 900  # cycles for which a layer's first loads and its epilogue's wait for global memory
-_CORE_BYTES_A_CYCLE = 40  # that one work-group reads from L2
-_CORE_OPERATIONS = 128  # in a cycle
+# Costs in cycles of one core, beside those of the GEMMs' own models: a least-squares fit to 780 kernels on an H200.
+_ENQUEUE = 9900  # the host's time for one kernel
+_GAP = 4900  # the GPU's, from the end of one kernel to the work of the next
+_WEIGHT = 0.03  # one word, which no other work-group of the core shares
+_WAIT = 250  # for a batch of loads from global memory, or for one sum across the threads
+_CORE_BYTES_A_CYCLE = 80  # that one work-group reads from L2
+_CORE_OPERATIONS = 110  # in a cycle
+_MOST_HELD = 32  # vectors of a layer norm in one thread
 _COSTLY = ("div", "exp", "log", "erf", "tanh", "sigmoid", "softplus", "silu", "gelu", "gelu_tanh")
 _MOST_LAYERS, _MOST_ARGUMENTS = 4, 64
 _SIDES, _SLICES = (1, 2, 4, 7, 8, 14, 16), (8, 16, 32, 64, 128)
 _FINALISTS = 6  # of the tiles that a rough estimate ranks
 
 
+# The host and the GPU work at once, so what a launch costs depends on which of them the whole model waits for.
+LAUNCH_PRICES = (_GAP, 7000, _ENQUEUE, 14_000, 20_000)
+_NEAR = 1.03  # estimates are no more accurate than this
+
+
 class _Estimate(NamedTuple):
-    cycles: float
+    work: float
+    launches: int = 1
     config: GpuChainConfig | None = None
     layer_configs: tuple[Config, ...] = ()
+
+    def cycles(self, launch_price: float = _ENQUEUE) -> float:
+        return self.work + self.launches * launch_price
 
 
 def _has_regions(layer: Kernel) -> bool:
@@ -81,10 +97,12 @@ def _gemm_of(layer: Kernel) -> Contraction:
     return contraction_of(k_packing.k_packed(layer.problem, layer.config.dot)).at_typical_size()
 
 
-def _alone(layer: Kernel, target: GpuTarget) -> float:
-    if kind_of(layer) is not Kind.GEMM:
-        return tiles.launch_cycles(layer.arguments, target) + _LATENCY
-    return LAUNCH + _LATENCY + tiles.tile_cycles(_gemm_of(layer), layer.config, target)
+@lru_cache(maxsize=1024)
+def _work(layer: Kernel, target: GpuTarget) -> float:
+    """Of a layer in a kernel of its own."""
+    if kind_of(layer) is Kind.GEMM and not isinstance(layer.config, PointerTile):
+        return tiles.tile_cycles(_gemm_of(layer), layer.config, target)
+    return tiles.traffic_cycles(layer.arguments, target) + layer.flops / _CORE_OPERATIONS / target.cores
 
 
 def _prologue_cycles(prologue: Kernel, gemm: Contraction, tile: RegisterTile, blocks: int) -> float:
@@ -97,8 +115,8 @@ def _prologue_cycles(prologue: Kernel, gemm: Contraction, tile: RegisterTile, bl
 def _sum_cycles(items: int, channels: int, threads: int) -> float:
     """For a work-group that adds up items in global memory."""
     lanes, columns, parts = sum_threads(channels, channels, threads)
-    waits = ceil_div(channels, lanes * columns) * ceil_div(items, 8 * parts)
-    return waits * _LATENCY / 2 + items * channels * 4 / _CORE_BYTES_A_CYCLE
+    waits = ceil_div(channels, lanes * columns) * ceil_div(items, LOADS_IN_FLIGHT * parts)
+    return waits * _WAIT + items * channels * 4 / _CORE_BYTES_A_CYCLE
 
 
 def _span(layer: Kernel, size: tuple[int, int, int], threads: int) -> tuple[float, DepthwiseConfig]:
@@ -109,7 +127,7 @@ def _span(layer: Kernel, size: tuple[int, int, int], threads: int) -> tuple[floa
         loads = height.kernel * (len(width.uses(m0)) + width.kernel)
         each = 60 + 5 * loads + m0 * n0 * (height.kernel * width.kernel + _operations(layer.epilogue) + 4)
         items = rows * (columns // m0) * (channels // n0)
-        return max(ceil_div(items, threads) * 3, items / _CORE_OPERATIONS) * each
+        return max(ceil_div(items, threads) * 4, 1.7 * items / _CORE_OPERATIONS) * each
 
     lanes = divisors(math.gcd(channels, layer.problem.output.shape[3], VECTOR), VECTOR)
     cost, m0, n0 = min((cycles(m0, n0), m0, n0) for m0 in divisors(columns, 4) for n0 in lanes)
@@ -144,56 +162,64 @@ class _Tiling:
         for layer, (rows, columns, channels) in zip(self.layers, self.sizes, strict=True):
             if kind_of(layer) is Kind.GEMM:
                 gemm, rate = _gemm_of(layer), 400 if layer.config.dot in TENSOR_CORE_DOTS else 64
-                total += gemm.taps * gemm.k * channels * (rows * columns / rate + 4 / _CORE_BYTES_A_CYCLE)
+                total += gemm.taps * gemm.k * channels * (rows * columns / rate + 3 * _WEIGHT)
             total += rows * columns * channels * 0.2 * (kind_of(layer) is not Kind.ELEMENTWISE)
-        return self.per_core * (total + _LATENCY / 2)
+        return self.per_core * (total + 2 * _WAIT)
 
-    def _after_sum(self) -> tuple[float, Chunks]:
-        """What is left of a sum that ends the chain."""
+    def _after_sum(self) -> tuple[float, int, Chunks]:
+        """The work and the launches that are left of a sum that ends the chain."""
         shape = image_shape(self.layers)
         chunks = math.prod(map(ceil_div, shape[1:3], self.tile))
         if self.run.continues:
-            return _sum_cycles(typical(chunks), shape[3], self.target.work_group), Chunks(chunks)
-        return (0, Chunks(None)) if chunks == 1 else (LAUNCH + _LATENCY + 20 * typical(chunks), Chunks(chunks))
+            return _sum_cycles(typical(chunks), shape[3], self.target.work_group), 0, Chunks(chunks)
+        return (0, 0, Chunks(None)) if chunks == 1 else (20 * typical(chunks), 1, Chunks(chunks))
 
     def estimate(self) -> _Estimate | None:
-        threads, cycles = self.target.work_group, float(LAUNCH)
+        threads, cycles, later = self.target.work_group, 0.0, 0
         configs, spans = list[Config](), list[DepthwiseConfig | None]()
         for nth, (layer, size) in enumerate(zip(self.layers, self.sizes, strict=True)):
             kind, config, span = kind_of(layer), layer.config, None
             if kind is Kind.GEMM:
                 gemm, pixels = _gemm_of(layer), size[0] * size[1]
                 found = tiles.best_in_region(
-                    gemm, layer.config.dot, self.target, pixels, size[2], self.per_core, self.free_bytes, _LATENCY
+                    gemm, layer.config.dot, self.target, pixels, size[2], self.per_core, self.free_bytes
                 )
                 if not found:
                     return None
-                cycles, config = cycles + found[0], found[1]
+                cycles += found[0] + self.per_core * gemm.taps * gemm.k * size[2] * _WEIGHT
+                config = found[1]
                 if nth and kind_of(self.layers[nth - 1]) is Kind.ELEMENTWISE:
                     blocks = self.per_core * ceil_div(pixels, config.height) * ceil_div(size[2], config.panel)
                     cycles += _prologue_cycles(self.layers[0], gemm, config, blocks)
             elif kind is Kind.SUM and nth:
-                rest, config = self._after_sum()
-                cycles += rest + self.per_core * _LATENCY / 2
+                rest, later, config = self._after_sum()
+                cycles += rest + self.per_core * 3 * _WAIT
             elif kind is Kind.SUM:
                 cycles += self.per_core * _sum_cycles(self.run.summed_items, size[2], threads)
+            elif kind is Kind.NORM:
+                _, parts, held = norm_threads(size[0] * size[1], size[2], threads)
+                if held > _MOST_HELD or size[2] != layer.problem.output.shape[3]:
+                    return None
+                cycles += self.per_core * ceil_div(size[0] * size[1] * parts, threads) * (4 * _WAIT + 100 * held)
             elif kind is not Kind.ELEMENTWISE:
                 work, span = _span(layer, size, threads)
-                cycles += self.per_core * work + ceil_div(self.per_core, 2) * _LATENCY
+                cycles += self.per_core * work
             configs.append(config)
             spans.append(span)
         retiled = [replace(layer, config=config) for layer, config in zip(self.layers, configs, strict=True)]
         if VECTOR_BYTES * sum(scratch_vectors(retiled, threads).values()) > self.free_bytes:
             return None
-        return _Estimate(cycles, GpuChainConfig(*self.tile, tuple(spans)), tuple(configs))
+        return _Estimate(cycles, 1 + later, GpuChainConfig(*self.tile, tuple(spans)), tuple(configs))
 
 
 def _tiles(layers: Sequence[Kernel]) -> Iterator[tuple[int, int, int]]:
     _, height, width, channels = map(typical, image_shape(layers))
+    last = next((kind for kind in map(kind_of, reversed(layers)) if kind in (Kind.GEMM, Kind.NORM)), None)
+    slices = [*(x for x in _SLICES if x < channels and last is not Kind.NORM), channels]
     heights, widths = (sorted({min(side, size) for side in _SIDES}) for size in (height, width))
     for rows, columns in itertools.product(heights, widths):
         if rows <= columns <= 4 * rows or min(height, width) < _SIDES[-1]:
-            yield from ((rows, columns, x) for x in (*(x for x in _SLICES if x < channels), channels))
+            yield from ((rows, columns, x) for x in slices)
 
 
 @lru_cache(maxsize=1024)  # networks repeat their blocks
@@ -202,19 +228,19 @@ def _best(run: Run, target: GpuTarget) -> _Estimate | None:
     layers, kinds = run.layers, list(map(kind_of, run.layers))
     if len(layers) == 1:
         if kinds[0] is not Kind.SUM:
-            return _Estimate(_alone(layers[0], target))
+            return _Estimate(_work(layers[0], target))
         channels, is_partial = layers[0].problem.output.shape[3], layers[0].emitter is partial_reduce
         if run.summed_items:
-            return _Estimate(LAUNCH + _LATENCY)
+            return _Estimate(_WAIT)
         shape = layers[0].epilogue.outputs[0].shape[:1] if is_partial else layers[0].problem.inputs[0].shape[1:3]
-        rest = _sum_cycles(typical(math.prod(shape)), channels, target.work_group) if run.continues else LAUNCH
-        return _Estimate(rest + (_alone(layers[0], target) if is_partial else _LATENCY))
+        rest = _sum_cycles(typical(math.prod(shape)), channels, target.work_group) if run.continues else _WAIT
+        return _Estimate(rest + is_partial * _work(layers[0], target), is_partial + (not run.continues))
     if sum(len(layer.arguments) for layer in layers) > _MOST_ARGUMENTS:
         return None
     if kinds == [Kind.ELEMENTWISE, Kind.GEMM]:
         gemm, tile = _gemm_of(layers[1]), layers[1].config
         extra = _prologue_cycles(layers[0], gemm, tile, tiles.blocks_per_core(gemm, tile, target))
-        return _Estimate(_alone(layers[1], target) + extra, None, (None, tile))
+        return _Estimate(_work(layers[1], target) + extra, 1, None, (None, tile))
     if kinds[0] is Kind.ELEMENTWISE and len(layers[0].problem.output.shape) != 4:
         return None
     tilings = [_Tiling(run, tile, target) for tile in _tiles(layers)]
@@ -225,7 +251,28 @@ def _best(run: Run, target: GpuTarget) -> _Estimate | None:
         for candidates in (ranked[: 4 * _FINALISTS], whole_images)
         for estimate in itertools.islice(filter(None, map(_Tiling.estimate, candidates)), _FINALISTS)
     ]
-    return min(finalists, key=lambda estimate: estimate.cycles, default=None)
+    return min(finalists, key=_Estimate.cycles, default=None)
+
+
+def best_of(plans: Sequence[Sequence[Chain]], kernels: Sequence[Kernel], target: GpuTarget) -> int:
+    """Which set of chains suits a whole model of these kernels.
+
+    Some hosts take twice as long to enqueue a kernel, so among near equals it is the one with the fewest.
+    """
+    work = sum(_work(kernel, target) for kernel in kernels)
+    launches = [len(kernels) + sum(chain.more_launches for chain in chains) for chains in plans]
+    times = [
+        np.linalg.norm([count * _ENQUEUE, count * _GAP + work + sum(chain.more_work for chain in chains)], 8)
+        for count, chains in zip(launches, plans, strict=True)
+    ]
+    return min((nth for nth, time in enumerate(times) if time <= _NEAR * min(times)), key=launches.__getitem__)
+
+
+def _with_own_sizes(found: _Estimate, layers: Sequence[Kernel]) -> tuple[Config, ...]:
+    """A cached estimate may hold another model's symbols."""
+    if not (found.config and isinstance(last := found.layer_configs[-1], Chunks) and last.count is not None):
+        return found.layer_configs
+    return *found.layer_configs[:-1], Chunks(math.prod(found.config.tiles(image_shape(layers))))
 
 
 def _segment(run: Run, start: int, stop: int) -> Run:
@@ -235,7 +282,7 @@ def _segment(run: Run, start: int, stop: int) -> Run:
     )
 
 
-def partition(run: Run, target: GpuTarget) -> tuple[list[Chain], list[Declined | None]]:
+def partition(run: Run, target: GpuTarget, launch_price: float) -> tuple[list[Chain], list[Declined | None]]:
     """The cheapest chains that break the fewest of the forced choices, and for each link why it is not made."""
     best: list[tuple[tuple[int, float], list[Chain]]] = [((0, 0.0), [])]  # for each number of leading layers
     for stop in range(1, len(run.layers) + 1):
@@ -244,8 +291,13 @@ def partition(run: Run, target: GpuTarget) -> tuple[list[Chain], list[Declined |
             if False in run.forced[start : stop - 1] or not (found := _best(_segment(run, start, stop), target)):
                 continue
             (broken, cycles), chains = best[start]
-            own = [Chain(range(start, stop), found.config, found.layer_configs)] * (stop - start > 1)
-            options.append(((broken + bool(start and run.forced[start - 1]), cycles + found.cycles), chains + own))
+            apart = [x for nth in range(start, stop) if (x := _best(_segment(run, nth, nth + 1), target))]
+            changes = found.work - sum(x.work for x in apart), found.launches - sum(x.launches for x in apart)
+            configs = _with_own_sizes(found, run.layers[start:stop])
+            own = [Chain(range(start, stop), found.config, configs, *changes)] * (stop - start > 1)
+            options.append(
+                ((broken + bool(start and run.forced[start - 1]), cycles + found.cycles(launch_price)), chains + own)
+            )
         best.append(min(options, key=lambda option: option[0]))
     chains = best[-1][1]
     return chains, [

@@ -11,11 +11,12 @@ from tvm_acl_fusion.schedules.algorithms.depthwise import DepthwiseConfig, depth
 from tvm_acl_fusion.schedules.algorithms.depthwise_neon import integer_depthwise
 from tvm_acl_fusion.schedules.algorithms.elementwise import elementwise
 from tvm_acl_fusion.schedules.algorithms.gemm import implicit_gemm
+from tvm_acl_fusion.schedules.algorithms.norm import layer_norm
 from tvm_acl_fusion.schedules.algorithms.pool import pool, pool_by_spans
 from tvm_acl_fusion.schedules.codegen.backend import EpilogueWriter
 from tvm_acl_fusion.schedules.codegen.builder import Argument
 from tvm_acl_fusion.schedules.codegen.contraction import Axis, window_axes
-from tvm_acl_fusion.schedules.ops import Epilogue, MatMul, Pool2d, Reduce, TensorInfo
+from tvm_acl_fusion.schedules.ops import Epilogue, LayerNorm, MatMul, Pool2d, Reduce, TensorInfo
 from tvm_acl_fusion.schedules.ops.kernel import Config, Kernel
 
 _LARGEST_POOL = 25  # taps; its window is unrolled
@@ -26,6 +27,7 @@ class Kind(Enum):
     GEMM = auto()
     DEPTHWISE = auto()
     POOL = auto()
+    NORM = auto()
     SUM = auto()  # a global sum or mean. Its first kernel can end a chain, and its last can start one
 
 
@@ -37,13 +39,13 @@ def kind_of(kernel: Kernel) -> Kind | None:
     if kernel.emitter is pool:
         assert isinstance(op, Pool2d)
         return Kind.POOL if op.kernel[0] * op.kernel[1] <= _LARGEST_POOL else None
-    kinds = {elementwise: Kind.ELEMENTWISE, implicit_gemm: Kind.GEMM}
+    kinds = {elementwise: Kind.ELEMENTWISE, implicit_gemm: Kind.GEMM, layer_norm: Kind.NORM}
     return Kind.DEPTHWISE if kernel.emitter in (depthwise, integer_depthwise) else kinds.get(kernel.emitter)
 
 
 def axes_of(layer: Kernel) -> tuple[Axis, ...]:
     """A layer with no window reads the pixel that it writes."""
-    if layer.problem.op is None or isinstance(layer.problem.op, MatMul | Reduce):
+    if layer.problem.op is None or isinstance(layer.problem.op, MatMul | Reduce | LayerNorm):
         shape = (layer.problem.inputs or (layer.problem.output,))[0].shape
         return tuple(Axis(size, size, 1, 1, 1, 0, 0) for size in shape[1:3])
     return window_axes(layer.problem)
@@ -55,6 +57,8 @@ class Chain(NamedTuple):
     layers: range
     config: Config
     layer_configs: tuple[Config, ...]  # each layer's config within the chain
+    more_work: float = 0  # on a GPU, estimated cycles beyond those of the layers apart
+    more_launches: int = 0
 
 
 class Run(NamedTuple):
