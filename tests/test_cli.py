@@ -79,6 +79,7 @@ def test_check_fails_on_a_mismatch(command):
 def test_the_profile_uses_the_ids_of_explain(command, target):
     plan = json.loads(command(f"explain model.onnx --json --target {target}")[1])
     ids = [kernel["name"] for group in plan["groups"] for kernel in group["kernels"] if kernel["stage"] == "run"]
+    ids = list(dict.fromkeys(ids))  # a chain is a kernel of each of its groups
     code, printed = command(f"run model.onnx --profile --target {target}")
     with open("model.trace.json") as file:
         events = json.load(file)["traceEvents"]

@@ -116,6 +116,7 @@ def test_workers_share_the_kernels(compiled, monkeypatch, target, dies):
 
     monkeypatch.setattr(objects, "Worker", Ready)
     monkeypatch.setattr(objects, "usable_cores", lambda: 2)
+    monkeypatch.setattr(objects, "_KERNELS_PER_WORKER", 4)
     check(*chain(7), target)
     assert calls and set(calls).issubset(compiled) == dies
 

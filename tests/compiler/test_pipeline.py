@@ -69,7 +69,7 @@ def test_constant_weights_are_packed_when_compiling(target):
     gamma, beta, mean, variance = (values.reshape(8, 1, 1) for values in statistics)
     normal = (conv(x, w) - mean) / np.sqrt(variance + 1e-5) * gamma + beta
     assert_close(actual, np.maximum(normal, 0).mean((2, 3), keepdims=True))
-    assert "conv2d_direct" in listing and "pack_weights" not in listing and "batch_norm" not in listing
+    assert "_direct_" in listing and "pack_weights" not in listing and "batch_norm" not in listing
 
 
 def test_weights_that_are_parameters_are_packed_in_each_run(target):

@@ -176,7 +176,8 @@ def test_an_empty_batch(target):
 @pytest.mark.parametrize("gpu", ["mali", "nvidia"])
 def test_oclgrind_reports_nothing(gpu, tmp_path):
     log, tests = tmp_path / "log", Path(__file__).parents[1]
-    command = ["oclgrind", "--data-races", "--check-api", "--log", log, sys.executable, "-m", "free.models", gpu]
+    command = ["oclgrind", "--data-races", "--check-api", "--local-mem-size", str(48 << 10), "--log", log]
+    command += [sys.executable, "-m", "free.models", gpu]
     done = subprocess.run(command, cwd=tests, capture_output=True, text=True, timeout=400)
     assert log.read_text() == ""
     assert done.stdout == "all models are right on Oclgrind Simulator\n", done.stderr

@@ -38,11 +38,11 @@ def test_split_slice_and_concat_keep_the_layout(target):
     assert moved(net.check(pooled(net, net.conv(net.Relu(joined), 18, 4, 1)), target=target)) == []
 
 
-def test_a_channel_shuffle_is_one_move_within_each_pixel(target):
+def test_a_channel_shuffle_is_the_indexing_of_a_store(target):
     net = Net()
     x = net.Reshape(net.conv(net.input(1, 3, 4, 5), 3, 12), np.array([1, 3, 4, 4, 5]))
     x = net.Reshape(net.Transpose(x, perm=[0, 2, 1, 3, 4]), np.array([1, 12, 4, 5]))
-    assert moved(net.check(pooled(net, net.conv(x, 12, 6, group=3)), target=target)) == ["permute_dims"]
+    assert moved(net.check(pooled(net, net.conv(x, 12, 6, group=3)), target=target)) == []
 
 
 def test_one_dimension_uses_the_same_kernels(target):

@@ -167,7 +167,7 @@ def test_profiling_and_tuning_use_the_host_clock_where_the_driver_has_none(stric
         from tvm_acl_fusion.runtime.profile import profile
         from tvm_acl_fusion.tuning import task
         net = Net()
-        model = net.model(net.MaxPool(net.conv(net.input(1, 8, 7, 7), 8, 8), kernel_shape=[2, 2]))
+        model = net.model(net.MaxPool(net.conv(net.input(1, 8, 7, 7), 8, 8), kernel_shape=[6, 6]))
         loaded = acl.InferenceSession(model, "opencl").loaded(net.feeds)
         times = profile(loaded, net.feeds, runs=1)
         kernels = [k["name"] for group in loaded.plan["groups"] for k in group["kernels"] if k["stage"] == "run"]

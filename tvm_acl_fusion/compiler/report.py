@@ -8,7 +8,7 @@ from tvm_acl_fusion.compiler.passes import Compilation
 from tvm_acl_fusion.graph.fused_graph import Buffer, Fallback
 from tvm_acl_fusion.graph.workload import Memory, Unit, Workload
 from tvm_acl_fusion.relay_patterns.blocks import op_name, origins_of
-from tvm_acl_fusion.schedules.ops import typical
+from tvm_acl_fusion.schedules.ops import Copy, typical
 
 
 def _describe_fallback(step: Fallback) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def _describe_steps(workload: Workload, groups: list[dict[str, Any]], unfused: l
         group = workload.groups[index]
         written = [tensors[name] for unit in units[index] for name in unit.outputs]
         return {
-            "ops": [node.op.name for node in group.nodes],
+            "ops": [node.op.name for node in group.nodes if node is group.root or node.op != Copy()],
             "nodes": list(dict.fromkeys(name for node in group.nodes for name in node.origins)),
             "shape": list(map(typical, graph.tensors[group.outputs[0]].shape)),
             "method": group.method,

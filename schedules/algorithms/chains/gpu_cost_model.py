@@ -33,7 +33,7 @@ _NO_ROOM = Declined("no tile of the two layers fits local memory")
 
 # Costs in cycles of one core, beside those of the GEMMs' own models: a least-squares fit to 780 kernels on an H200.
 _ENQUEUE = 9900  # the host's time for one kernel
-_GAP = 4900  # the GPU's, from the end of one kernel to the work of the next
+_GAP = 6300  # the GPU's, from the end of one kernel to the work of the next
 _WEIGHT = 0.03  # one word, which no other work-group of the core shares
 _WAIT = 250  # for a batch of loads from global memory, or for one sum across the threads
 _CORE_BYTES_A_CYCLE = 80  # that one work-group reads from L2
@@ -46,7 +46,7 @@ _FINALISTS = 6  # of the tiles that a rough estimate ranks
 
 
 # The host and the GPU work at once, so what a launch costs depends on which of them the whole model waits for.
-LAUNCH_PRICES = (_GAP, 7000, _ENQUEUE, 14_000, 20_000)
+LAUNCH_PRICES = (4000, _GAP, _ENQUEUE, 14_000, 20_000)
 _NEAR = 1.03  # estimates are no more accurate than this
 
 
@@ -257,7 +257,8 @@ def _best(run: Run, target: GpuTarget) -> _Estimate | None:
 def best_of(plans: Sequence[Sequence[Chain]], kernels: Sequence[Kernel], target: GpuTarget) -> int:
     """Which set of chains suits a whole model of these kernels.
 
-    Some hosts take twice as long to enqueue a kernel, so among near equals it is the one with the fewest.
+    Some hosts take twice as long to enqueue a kernel, so if the model would wait for the host without chains, it is the one
+    with the fewest kernels among near equals.
     """
     work = sum(_work(kernel, target) for kernel in kernels)
     launches = [len(kernels) + sum(chain.more_launches for chain in chains) for chains in plans]
@@ -265,7 +266,8 @@ def best_of(plans: Sequence[Sequence[Chain]], kernels: Sequence[Kernel], target:
         np.linalg.norm([count * _ENQUEUE, count * _GAP + work + sum(chain.more_work for chain in chains)], 8)
         for count, chains in zip(launches, plans, strict=True)
     ]
-    return min((nth for nth, time in enumerate(times) if time <= _NEAR * min(times)), key=launches.__getitem__)
+    limit = min(times) * (_NEAR if len(kernels) * (_ENQUEUE - _GAP) > work else 1)
+    return min((nth for nth, time in enumerate(times) if time <= limit), key=launches.__getitem__)
 
 
 def _with_own_sizes(found: _Estimate, layers: Sequence[Kernel]) -> tuple[Config, ...]:
