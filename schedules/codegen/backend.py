@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from tvm import tirx
 
-from tvm_acl_fusion.schedules.codegen.builder import Argument, MultiplyAdd
+from tvm_acl_fusion.schedules.codegen.builder import Argument, MultiplyAdd, let
 from tvm_acl_fusion.schedules.codegen.contraction import Axis, Contraction, broadcast_strides, pixel_offset
 from tvm_acl_fusion.schedules.codegen.conversion import widen
 from tvm_acl_fusion.schedules.codegen.epilogue import is_addend, suits_halves, without_bias
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, offset_in_runs, offset_of
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, guarded, offset_in_runs, offset_of
 from tvm_acl_fusion.schedules.codegen.math import Math, convert
 from tvm_acl_fusion.schedules.ops import Declined, Epilogue, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size
@@ -64,6 +64,12 @@ class Codegen(ABC):
     def load(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
         """Loads values as `fetch` does, and widens them to the compute type."""
         return widen(self.fetch(tensor, offset, lanes, stride), tensor.info, self.math)
+
+    def masked(
+        self, exists: Expr, tensor: Argument, pixel: Expr, load: Callable[[Expr], Expr], otherwise: float = 0
+    ) -> Expr:
+        """What `load` gives for the pixel at this offset of the tensor, if that exists."""
+        return let(guarded(exists, load(pixel), otherwise))
 
     def load_addend(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
         """As `load`, for values that an FMA overwrites."""
@@ -139,7 +145,7 @@ class EpilogueWriter:
     def __init__(self, codegen: Codegen, epilogue: Epilogue, inputs: Sequence[Argument], outputs: Sequence[Argument]):
         self.codegen, self.epilogue, self.inputs, self.outputs = codegen, epilogue, inputs, outputs
 
-    def offset_and_stride(self, tensor: Argument, row: Expr, column: Expr) -> tuple[Expr, Size]:
+    def _offset_and_stride(self, tensor: Argument, row: Expr, column: Expr) -> tuple[Expr, Size]:
         shape = self.epilogue.outputs[0].shape
         *outer, stride = broadcast_strides(tensor.info, len(shape))
         return tensor.info.offset + offset_of(row, shape[:-1], outer) + column * stride, stride
@@ -158,7 +164,7 @@ class EpilogueWriter:
             value, in_halves = convert(value, "float32"), False
         operands = []
         for index, tensor in enumerate(self.inputs):
-            offset, stride = self.offset_and_stride(tensor, row, column)
+            offset, stride = self._offset_and_stride(tensor, row, column)
             if in_halves:
                 operands.append(convert(self.codegen.fetch(tensor, offset, lanes, stride), "float16"))
             else:
@@ -174,7 +180,7 @@ class EpilogueWriter:
         if scatter := tensor.info.scatter:
             self.codegen.scatter(tensor, scatter.offset + offset_in_runs(row, scatter.rows), column, value)
         else:
-            self.codegen.store(tensor, self.offset_and_stride(tensor, row, column)[0], value)
+            self.codegen.store(tensor, self._offset_and_stride(tensor, row, column)[0], value)
 
 
 class GemmTile(Protocol):

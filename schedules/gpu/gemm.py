@@ -26,7 +26,6 @@ from tvm_acl_fusion.schedules.codegen.builder import (
     Array,
     let,
     loop,
-    run,
     summation_block,
     when,
 )
@@ -45,13 +44,10 @@ from tvm_acl_fusion.schedules.codegen.indexing import (
 from tvm_acl_fusion.schedules.gpu.backend import GpuCodegen
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR, as_type, barrier, lane, load_aligned, pack
 from tvm_acl_fusion.schedules.gpu.prologue import Prologue
-from tvm_acl_fusion.schedules.ops import Declined, TensorInfo
+from tvm_acl_fusion.schedules.ops import Declined
 from tvm_acl_fusion.schedules.ops.dims import is_symbolic
 from tvm_acl_fusion.schedules.ops.dots import FLOAT32, Dot
 from tvm_acl_fusion.schedules.ops.targets import GpuTarget, Target
-
-PREFETCH = True
-_SECTOR = 32  # bytes that a cache fills at a time
 
 Sum = tuple[Expr, Expr, Expr]  # a row and a vector of the work-group's tile, and their accumulator
 
@@ -168,24 +164,8 @@ class WorkGroupLoopNest:
             self.panel_start = let((self.group * panels + panel) * (self.padded_k * config.panel), "panel")
             if size := config.local_floats // self.lanes:
                 self.local = self.codegen.local_array("local", size, self.lanes, self.word)
-            if PREFETCH and self.codegen.target.architecture == "nvidia":
-                self._prefetch_epilogue_inputs()
             for row, vector, value in self._totals(self._accumulate()):
                 self._finish(row, vector, value)
-
-    def _prefetch_epilogue_inputs(self) -> None:
-        """A small layer would otherwise wait for its bias and its residual about as long as it multiplies."""
-        contraction = self.contraction
-        for tensor in self.writer.inputs:
-            step = _SECTOR // TensorInfo((), tensor.info.dtype).nbytes
-            sizes = 1 if math.prod(tensor.info.shape[:-1]) == 1 else self.height, ceil_div(self.config.panel, step)
-            if math.prod(sizes) <= self.size:
-                row, sector = unravel(self.thread, sizes)
-                m, n = self.first_row + row, self.first_column + sector * step
-                output_row, first_column, exists = contraction.result(self.group, m)
-                with when(all_of(row < sizes[0], m < contraction.m, n < contraction.n, exists)):
-                    offset, _ = self.writer.offset_and_stride(tensor, output_row, first_column + n)
-                    run(tirx.call_extern("int32", "prefetch_line", tensor.address(offset)))
 
     def _accumulate(self) -> list[Sum]:
         """Emits the sums over this thread's part of K."""

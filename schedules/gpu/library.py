@@ -36,12 +36,6 @@ float round_to_half(float value) {
   return vload_half(0, (const half*)&bits);
 }""",
     "keep_apart": "#define keep_apart(...)",
-    "prefetch_line": """
-void prefetch_line(__global const void* p) {
-#if NVIDIA_SM
-  asm volatile("prefetch.global.L1 [%0];" : : "l"(p));
-#endif
-}""",
     "word_of_halves": """
 int word_of_halves(float2 values) {
   int word;
