@@ -9,7 +9,6 @@ for output row, span of pixels, vector of channels:      in the back end's own o
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from tvm import tirx
@@ -21,7 +20,7 @@ from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, let
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder
 from tvm_acl_fusion.schedules.codegen.contraction import contraction_of, window_axes
 from tvm_acl_fusion.schedules.codegen.conversion import centred, scaled, widen
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, round_up, unravel
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, guarded, round_up, unravel
 from tvm_acl_fusion.schedules.codegen.k_packing import accumulator_scale, is_integer
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR
 from tvm_acl_fusion.schedules.ops import Declined, DepthwiseConv2d, TensorInfo
@@ -89,8 +88,7 @@ def depthwise(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: 
             taps = [load_weights(r * width.kernel + s, point) for s in range(width.kernel)]
             for distance, uses in width.uses(span.length).items():
                 if (exists := all_of(row_exists, span.reads(distance))) is not False:
-                    offset = first + distance * source.info.strides[2]
-                    value = codegen.masked(exists, source, offset, partial(load_pixel, point=point))
+                    value = let(guarded(exists, load_pixel(first + distance * source.info.strides[2], point)))
                     for pixel, s in uses:
                         tile.accumulate(pixel, value, [taps[s]])
         for pixel in range(span.length):

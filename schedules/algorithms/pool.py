@@ -1,13 +1,12 @@
 """Max and average pooling over a sliding window."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 from tvm import te, tirx
 
 from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel
-from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter, Point
+from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter
 from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, MultiplyAdd, let, when
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder, reducer
 from tvm_acl_fusion.schedules.codegen.contraction import Axis, window_axes
@@ -66,21 +65,17 @@ def pool_by_spans(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, sour
     step = Step(Elementwise("max" if op.kind == "max" else "add"), (0, 1))
     combination, identity = Epilogue((), (2,), (source.info,), (step,)), reducer(op.kind)[1]
     combine = MultiplyAdd(add=lambda total, value, _: codegen.evaluate(combination, value, [total])[0])
-
-    def load_pixel(offset: Expr, point: Point) -> Expr:
-        stride = source.info.strides[3]
-        return codegen.load(source, offset + point.column * stride, point.lanes, stride)
-
     for point, span in codegen.spans(batch * height.outputs, width, channels, config.m0, config.n0, 1):
         start = filled(identity, point.lanes)
         tile = Accumulators(span.length, 1, point.lanes, combine, initial=lambda m, v, start=start: start)  # type: ignore[misc]
         image, output_y = unravel(point.row, (batch, height.outputs))
         for _, y, row_exists in codegen.window_rows(height, output_y):
             first = let(codegen.source_offset(source.info, image, y, width.source(span.start, 0)), "first")
+            _, _, pixel_stride, stride = source.info.strides
             for distance, uses in width.uses(span.length).items():
                 if (exists := all_of(row_exists, span.reads(distance))) is not False:
-                    offset = first + distance * source.info.strides[2]
-                    value = codegen.masked(exists, source, offset, partial(load_pixel, point=point), identity)
+                    offset = first + distance * pixel_stride + point.column * stride
+                    value = let(guarded(exists, codegen.load(source, offset, point.lanes, stride), identity))
                     for pixel, _ in uses:
                         tile.accumulate(pixel, value, [None])
         for pixel in range(span.length):

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from tvm import tirx
 
-from tvm_acl_fusion.schedules.codegen.builder import Argument, MultiplyAdd, let
+from tvm_acl_fusion.schedules.codegen.builder import Argument, MultiplyAdd
 from tvm_acl_fusion.schedules.codegen.contraction import Axis, Contraction, broadcast_strides, pixel_offset
 from tvm_acl_fusion.schedules.codegen.conversion import widen
 from tvm_acl_fusion.schedules.codegen.epilogue import is_addend, suits_halves, without_bias
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, guarded, offset_in_runs, offset_of
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, offset_in_runs, offset_of
 from tvm_acl_fusion.schedules.codegen.math import Math, convert
 from tvm_acl_fusion.schedules.ops import Declined, Epilogue, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size
@@ -64,12 +64,6 @@ class Codegen(ABC):
     def load(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
         """Loads values as `fetch` does, and widens them to the compute type."""
         return widen(self.fetch(tensor, offset, lanes, stride), tensor.info, self.math)
-
-    def masked(
-        self, exists: Expr, tensor: Argument, pixel: Expr, load: Callable[[Expr], Expr], otherwise: float = 0
-    ) -> Expr:
-        """What `load` gives for the pixel at this offset of the tensor, if that exists."""
-        return let(guarded(exists, load(pixel), otherwise))
 
     def load_addend(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
         """As `load`, for values that an FMA overwrites."""

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from tvm_acl_fusion.schedules.codegen.builder import LONGEST_PLAIN_DOT
 from tvm_acl_fusion.schedules.codegen.contraction import contraction_of
-from tvm_acl_fusion.schedules.codegen.indexing import Expr
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div
 from tvm_acl_fusion.schedules.ops import ChannelView, Conv2d, ConvTranspose2d, Quantization, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import is_at_least, is_symbolic
 from tvm_acl_fusion.schedules.ops.dots import (
@@ -25,6 +25,7 @@ from tvm_acl_fusion.schedules.ops.dots import (
     S16,
     SMMLA,
     SMULL,
+    SPLIT_K_DOTS,
     U8S8,
     Dot,
 )
@@ -32,6 +33,7 @@ from tvm_acl_fusion.schedules.ops.kernel import Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, Target
 
 _LONGEST_INTEGER_SUM = 2**31 // 255**2  # products of 8-bit values that cannot overflow int32
+_SPLIT_K_GAIN = 0.93  # of the instructions; a smaller saving is lost to the narrower tiles
 _MATRIX_FORMS = {S8S8: SMMLA, BF16: BFMMLA}
 
 
@@ -57,6 +59,20 @@ def _with_matrix_form(dot: Dot, problem: Problem, target: Target) -> list[Dot]:
     return [matrix, dot] if gemm.m != 1 and matrix.packed_k(gemm.k) == dot.packed_k(gemm.k) else [dot, matrix]
 
 
+def _float_dots(problem: Problem, target: CpuTarget) -> list[Dot]:
+    """Splitting K among the lanes pays where the FMAs that it saves outweigh adding up those lanes."""
+    gemm = contraction_of(problem)
+
+    def instructions(dot: Dot) -> float:
+        """For one row. Each takes a load of the input too, unless several vectors share that."""
+        vectors = ceil_div(gemm.n, target.lanes_for(dot))
+        return (max(vectors, 1.2) * gemm.taps * gemm.k / dot.vector) + vectors * 3 * math.log2(dot.vector)
+
+    dots = [dot for dot in SPLIT_K_DOTS if dot.kr <= target.lanes and is_k_packed(problem, dot)]
+    best = min(dots, key=instructions, default=FLOAT32)
+    return [best, FLOAT32] if instructions(best) < _SPLIT_K_GAIN * instructions(FLOAT32) else [FLOAT32]
+
+
 def legal_dots(problem: Problem, target: Target) -> list[Dot]:
     """The dot products that can compute the problem, the best first."""
     source, weights = problem.inputs
@@ -74,6 +90,10 @@ def legal_dots(problem: Problem, target: Target) -> list[Dot]:
         return [FLOAT16, FLOAT32]
     if weights.dtype == "float16" and MMA in target.dots:
         return [MMA if is_k_packed(problem, MMA) else MMA_TF32, FLOAT32]
+    is_x86 = isinstance(target, CpuTarget) and not target.is_neon
+    if is_x86 and weights.dtype == "float32" and not is_symbolic(contraction_of(problem).n):
+        assert isinstance(target, CpuTarget)
+        return _float_dots(problem, target)
     return [FLOAT32]
 
 

@@ -16,7 +16,6 @@ _LEAST_BLOCK_ROWS = 64  # each block fetches the weights again, so a smaller one
 _ROW_POINTERS = 8  # that fit in general-purpose registers
 _LEAST_WIDENED_ROWS = 192  # that share the widening of a panel of halves
 _LEAST_SYMBOLIC = 24
-_FMA_LATENCY = 4  # cycles
 _SPILLED_TOTALS = 1.04  # the cost of blocked sums of halves whose totals are on the stack
 _EMULATED_DOT_COST = 3  # instructions for a dot product that the CPU lacks
 
@@ -26,7 +25,7 @@ def _step_cycles(kernel: MicroKernel, rows: int, vectors: int, is_blocked: bool)
     core, loads, arithmetic = kernel.target.core, kernel.loads(rows, vectors), kernel.arithmetic(rows, vectors)
     if is_blocked and kernel.registers(rows, vectors) + rows * vectors > kernel.target.tile_registers:
         arithmetic *= _SPILLED_TOTALS
-    return max(arithmetic / core.fma_pipes, loads / core.load_pipes, _FMA_LATENCY) + loads / 16
+    return max(arithmetic / core.fma_pipes, loads / core.load_pipes, kernel.latency) + loads / 16
 
 
 def _tile_counts(total: Size, size: int) -> list[tuple[float, int]]:
@@ -76,7 +75,7 @@ def ranked(
     gemm: Contraction, dot: Dot, target: CpuTarget, row_length: Size = 0, widens_panels: bool = False
 ) -> list[tuple[float, CpuTile]]:
     """Tiles with their cycles, the fastest first. With a `row_length`, a tile lies within one output row."""
-    slowness = _EMULATED_DOT_COST if dot.is_packed and dot not in target.dots else 1
+    slowness = _EMULATED_DOT_COST if dot.pack > 1 and dot not in target.dots else 1
     length, largest_m0 = row_length or gemm.m, target.registers if row_length else _ROW_POINTERS
     candidates = _register_tiles(length, gemm, largest_m0, micro_kernel(dot, target))
     least_block_rows = _LEAST_WIDENED_ROWS if widens_panels else _LEAST_BLOCK_ROWS if is_symbolic(gemm.m) else 1

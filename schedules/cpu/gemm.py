@@ -279,7 +279,9 @@ class _LoopNest:
             start = work.panel_start + (first + k) * n0
 
             def load(offset: int, start: Expr = start) -> Expr:
-                return self.source.operand(self.codegen.fetch(weights, start + offset, self.lanes), weights)
+                return self.source.operand(
+                    self.codegen.fetch(weights, start + offset, self.kernel.weight_lanes), weights
+                )
 
             line = CACHE_LINE * (2 if self.operands.weights.info.dtype == "float16" else 1)
             for ahead in range(0, words * self._prefetch_step, line):
@@ -298,7 +300,7 @@ class _LoopNest:
         lanes = math.gcd(known_divisor(length), self.lanes)
         is_half = self.operands.source.info.dtype == "float16" and self.config.dot == FLOAT32
         if not is_half or widest > 1 or self.contraction.k_stride != 1 or lanes < 4:
-            for k, words in neon.steps(length, widest) if self.config.by_lane else vectors(length, 1):
+            for k, words in neon.steps(length, widest) if self.config.by_lane else vectors(length, widest):
                 yield k, words, lambda m, k=k, words=words: readers[m](k, words)  # type: ignore[misc]
             return
         chunk = lanes * divisors(known_divisor(length // lanes), _WIDENED // lanes)[-1]
@@ -335,7 +337,7 @@ class _LoopNest:
             return
         # Neon narrows several vectors into one, which it then stores whole.
         narrowest = min(np.dtype(tensor.info.buffer_dtype).itemsize for tensor in self.writer.outputs)
-        together = max(16 // narrowest // self.lanes, 1) if self.codegen.target.is_neon else 1
+        together = max((16 // narrowest if self.codegen.target.is_neon else self.codegen.lanes) // self.lanes, 1)
         for first in range(0, len(sums), together):
             for offset, count in powers_of_two(min(together, len(sums) - first)):
                 v = first + offset

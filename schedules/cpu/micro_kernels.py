@@ -9,11 +9,13 @@ from tvm import tirx
 from tvm_acl_fusion.schedules.codegen.builder import Accumulators, MultiplyAdd, let, vector_type
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div, filled, lanes_of, part_of
 from tvm_acl_fusion.schedules.cpu import dot_intrinsics, neon
-from tvm_acl_fusion.schedules.ops.dots import BFMMLA, S16, SMMLA, SMULL, Dot
+from tvm_acl_fusion.schedules.ops.dots import BFMMLA, S16, SMMLA, SMULL, SPLIT_K_DOTS, Dot
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget
 
 Weights = Callable[[int], Expr]  # loads the vector at this distance, in words, from the step's first weight
 Initial = Callable[[int, int], Expr]  # the value that the sums at a (row, vector) start from
+
+_FMA_LATENCY = 4
 
 
 class MicroKernel:
@@ -21,7 +23,8 @@ class MicroKernel:
 
     def __init__(self, dot: Dot, target: CpuTarget, wraps: bool = False) -> None:
         self.dot, self.target, self.wraps = dot, target, wraps
-        self.lanes = target.lanes_for(dot)
+        self.lanes = self.weight_lanes = target.lanes_for(dot)
+        self.latency: float = _FMA_LATENCY  # cycles for each word along K
 
     def registers(self, rows: int, vectors: int) -> int:
         """Beside the accumulators, they hold a row of weights, a broadcast input, and for S16 a product."""
@@ -51,6 +54,42 @@ class MicroKernel:
 
     def results(self, tile: Accumulators, row: int) -> list[Expr]:
         return [tile[row, v] for v in range(tile.vectors)]
+
+
+class SplitK(MicroKernel):
+    """Broadcasts kr values of each row. A column then has kr partial sums, in adjacent lanes."""
+
+    def __init__(self, dot: Dot, target: CpuTarget, wraps: bool = False) -> None:
+        super().__init__(dot, target, wraps)
+        self.weight_lanes, self.latency = target.lanes, self.latency / dot.kr
+
+    def arithmetic(self, rows: int, vectors: int) -> float:
+        return super().arithmetic(rows, vectors) / self.dot.kr
+
+    def loads(self, rows: int, vectors: int) -> float:
+        return super().loads(rows, vectors) / self.dot.kr
+
+    def words(self, rows: int, vectors: int) -> int:
+        return self.dot.kr
+
+    def start(self, rows: int, vectors: int, block: int, initial: Initial | None) -> Accumulators:
+        return Accumulators(rows, vectors, self.weight_lanes, block=block)
+
+    def step(self, tile: Accumulators, values: Mapping[int, Expr], words: int, weights: Weights, n0: int) -> None:
+        floats = vector_type(self.weight_lanes)
+        row = [let(tirx.reinterpret(floats, weights(v * self.weight_lanes)), "w") for v in range(tile.vectors)]
+        for m, value in values.items():
+            tile.accumulate(
+                m, tirx.reinterpret(floats, tirx.Shuffle([let(value)] * self.lanes, [*range(words)] * self.lanes)), row
+            )
+
+    def results(self, tile: Accumulators, row: int) -> list[Expr]:
+        def folded(sums: Expr) -> Expr:
+            while (lanes := lanes_of(sums)) > self.lanes:
+                sums = let(tirx.Shuffle([sums], [*range(0, lanes, 2)]) + tirx.Shuffle([sums], [*range(1, lanes, 2)]))
+            return sums
+
+        return list(map(folded, super().results(tile, row)))
 
 
 def _in_registers(values: Mapping[int, Expr]) -> dict[int, Expr]:
@@ -194,4 +233,5 @@ _NEON: dict[Dot, type[MicroKernel]] = {
 
 
 def micro_kernel(dot: Dot, target: CpuTarget, wraps: bool = False) -> MicroKernel:
-    return (_NEON.get(dot, ByLane) if target.is_neon else MicroKernel)(dot, target, wraps)
+    kind = _NEON.get(dot, ByLane) if target.is_neon else SplitK if dot in SPLIT_K_DOTS else MicroKernel
+    return kind(dot, target, wraps)

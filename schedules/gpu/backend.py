@@ -1,7 +1,7 @@
 """Loads, stores and thread grids in OpenCL."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -12,13 +12,12 @@ from tvm_acl_fusion.schedules.codegen.builder import FMA, Argument, Array, Multi
 from tvm_acl_fusion.schedules.codegen.contraction import Axis, Contraction, is_aligned
 from tvm_acl_fusion.schedules.codegen.conversion import narrow
 from tvm_acl_fusion.schedules.codegen.epilogue import evaluate
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div, guarded, lanes_of, offset_in_runs, unravel, within
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div, lanes_of, offset_in_runs, unravel, within
 from tvm_acl_fusion.schedules.codegen.math import Math
 from tvm_acl_fusion.schedules.gpu import fallback
 from tvm_acl_fusion.schedules.gpu.opencl import (
     VECTOR,
     VECTOR_TYPES,
-    VirtualTensor,
     lane,
     load_aligned,
     pack,
@@ -29,8 +28,6 @@ from tvm_acl_fusion.schedules.ops import Epilogue
 from tvm_acl_fusion.schedules.ops.dims import Size, typical
 from tvm_acl_fusion.schedules.ops.dots import Dot
 from tvm_acl_fusion.schedules.ops.targets import GpuTarget
-
-MASK = True
 
 
 class GemmBlock(NamedTuple):
@@ -77,15 +74,6 @@ class GpuCodegen(Codegen):
         else:
             for i in range(lanes_of(value)):
                 self._store(tensor, offset + i, lane(value, i))
-
-    def masked(
-        self, exists: Expr, tensor: Argument, pixel: Expr, load: Callable[[Expr], Expr], otherwise: float = 0
-    ) -> Expr:
-        """Reads the first pixel in place of a missing one. In a branch, each load would wait for the one before."""
-        if exists is True or isinstance(tensor, VirtualTensor) or not self.target.local_memory or not MASK:
-            return super().masked(exists, tensor, pixel, load, otherwise)
-        value = let(load(guarded(exists, tirx.convert(pixel), tensor.info.offset)))
-        return let(guarded(exists, value, otherwise))
 
     def scatter(self, tensor: Argument, start: Expr, column: Expr, value: Expr) -> None:
         assert tensor.info.scatter

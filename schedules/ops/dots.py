@@ -44,4 +44,9 @@ MMA = Dot("mma", "float16", "float16", "float32", 4)  # NVIDIA's tensor cores
 MMA_TF32 = Dot("mma_tf32", "float32", "float32", "float32", 4)  # with the precision of float16 and the range of float32
 
 TENSOR_CORE_DOTS = (MMA, MMA_TF32)
-DOTS = {dot.name: dot for dot in (FLOAT32, FLOAT16, U8S8, S8S8, S16, BF16, SMULL, SMMLA, BFMMLA, *TENSOR_CORE_DOTS)}
+# FMAs whose vectors hold kr values along K for each column, so that few columns fill all the lanes.
+SPLIT_K_DOTS = tuple(Dot(f"f32x{kr}", "float32", "float32", "float32", kr, kr) for kr in (2, 4, 8, 16))
+DOTS = {
+    dot.name: dot
+    for dot in (FLOAT32, FLOAT16, U8S8, S8S8, S16, BF16, SMULL, SMMLA, BFMMLA, *TENSOR_CORE_DOTS, *SPLIT_K_DOTS)
+}

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from tvm_acl_fusion.schedules.ops.dots import FLOAT16, FLOAT32, S8S8, SMULL, TENSOR_CORE_DOTS, U8S8, Dot
+from tvm_acl_fusion.schedules.ops.dots import FLOAT16, FLOAT32, S8S8, SMULL, SPLIT_K_DOTS, TENSOR_CORE_DOTS, U8S8, Dot
 from tvm_acl_fusion.schedules.ops.tensors import Declined
 
 CACHE_LINE = 16  # float32 values
@@ -51,7 +51,9 @@ class CpuTarget:
         return self.registers - (4 if self.core.is_in_order else 0)
 
     def lanes_for(self, dot: Dot) -> int:
-        """The number of accumulators in a vector register."""
+        """The number of columns in a vector register of accumulators."""
+        if dot in SPLIT_K_DOTS:
+            return self.lanes // dot.kr
         return self.lanes * (2 if dot.accumulator == "float16" else 1)
 
     def panel_multiple(self, dot: Dot) -> int:

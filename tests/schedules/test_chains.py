@@ -1,6 +1,5 @@
 """Several layers in one kernel, against ONNX Runtime."""
 
-import os
 import re
 import subprocess
 import sys
@@ -31,7 +30,7 @@ LAYERS = st.lists(st.tuples(KINDS, WINDOWS, st.integers(1, 9)), min_size=1, max_
 SIZES = st.tuples(st.integers(1, 2), st.integers(1, 23), st.integers(1, 19))
 PRECISIONS = st.sampled_from(["fp32", "fp16", "int8"])
 TILES = st.tuples(st.sampled_from([4, 1, 2, 7]), st.sampled_from([4, 1, 7, 8]), st.sampled_from([8, 16, 32]))
-EXAMPLES = int(os.environ.get("BLOCK_EXAMPLES", "10"))
+EXAMPLES = 10
 
 
 @settings(max_examples=EXAMPLES)
@@ -146,4 +145,4 @@ def test_the_cost_model_decides_and_says_why(target, make, kind, fused, reason):
 
 def test_a_squeeze_excite_block_is_three_kernels_on_a_gpu():
     labels = ["chain_gemm_depthwise_sum", "chain_sum_gemm_gemm", "chain_elementwise_gemm"]
-    assert kernels(plan_of(gated(14), "nvidia"))[-3:] == labels
+    assert kernels(plan_of(gated(56), "nvidia"))[-3:] == labels

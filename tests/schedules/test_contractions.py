@@ -112,3 +112,13 @@ def test_gpu_depthwise_spans(width):
 )
 def test_matmul(target, left, right, constant):
     check_matmul(target, left, right, constant)
+
+
+@pytest.mark.parametrize("where", ["cpu", "haswell"])
+@pytest.mark.parametrize(
+    ("method", "depth", "outputs", "kernel"),
+    [("gemm", 96, 20, 1), ("direct", 32, 3, 3), ("indirect", 16, 1, 3), ("gemm", 24, 2, 3), ("direct", 6, 4, 5)],
+)
+def test_few_output_channels_split_k_among_the_lanes(where, method, depth, outputs, kernel):
+    workload = check_conv(where, method, (2, 5, 11, depth), outputs, (kernel, kernel), padding=(kernel // 2,) * 4)
+    assert config_of(workload)["dot"].startswith("f32x")

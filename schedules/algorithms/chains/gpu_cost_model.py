@@ -38,6 +38,7 @@ _WEIGHT = 0.03  # one word, which no other work-group of the core shares
 _WAIT = 250  # for a batch of loads from global memory, or for one sum across the threads
 _CORE_BYTES_A_CYCLE = 80  # that one work-group reads from L2
 _CORE_OPERATIONS = 110  # in a cycle
+_HIDDEN_TAPS = 9
 _MOST_HELD = 32  # vectors of a layer norm in one thread
 _COSTLY = ("div", "exp", "log", "erf", "tanh", "sigmoid", "softplus", "silu", "gelu", "gelu_tanh")
 _MOST_LAYERS, _MOST_ARGUMENTS = 4, 64
@@ -117,6 +118,11 @@ def _sum_cycles(items: int, channels: int, threads: int) -> float:
     lanes, columns, parts = sum_threads(channels, channels, threads)
     waits = ceil_div(channels, lanes * columns) * ceil_div(items, LOADS_IN_FLIGHT * parts)
     return waits * _WAIT + items * channels * 4 / _CORE_BYTES_A_CYCLE
+
+
+def _window_waits(layer: Kernel) -> float:
+    """Too few threads share a core to hide the latency of a large window's loads from global memory."""
+    return max(math.prod(axis.kernel for axis in axes_of(layer)) - _HIDDEN_TAPS, 0) * _WAIT
 
 
 def _span(layer: Kernel, size: tuple[int, int, int], threads: int) -> tuple[float, DepthwiseConfig]:
@@ -203,7 +209,7 @@ class _Tiling:
                 cycles += self.per_core * ceil_div(size[0] * size[1] * parts, threads) * (4 * _WAIT + 100 * held)
             elif kind is not Kind.ELEMENTWISE:
                 work, span = _span(layer, size, threads)
-                cycles += self.per_core * work
+                cycles += self.per_core * (work + (nth == 0) * _window_waits(layer))
             configs.append(config)
             spans.append(span)
         retiled = [replace(layer, config=config) for layer, config in zip(self.layers, configs, strict=True)]
@@ -257,8 +263,8 @@ def _best(run: Run, target: GpuTarget) -> _Estimate | None:
 def best_of(plans: Sequence[Sequence[Chain]], kernels: Sequence[Kernel], target: GpuTarget) -> int:
     """Which set of chains suits a whole model of these kernels.
 
-    Some hosts take twice as long to enqueue a kernel, so if the model would wait for the host without chains, it is the one
-    with the fewest kernels among near equals.
+    Some hosts take twice as long to enqueue a kernel. So if the model would wait for the host without chains, it is the
+    one with the fewest kernels among near equals.
     """
     work = sum(_work(kernel, target) for kernel in kernels)
     launches = [len(kernels) + sum(chain.more_launches for chain in chains) for chains in plans]

@@ -47,9 +47,7 @@ def emit_sum(layer: Kernel, codegen: RegionCodegen, writer: EpilogueWriter, sour
         else:
             offset = pixel_offset(source.info, region.image, *unravel(index, (height, width)))
         stride = source.info.strides[-1]
-        return codegen.masked(
-            exists, source, offset, lambda x: codegen.load(source, x + column * stride, lanes, stride)
-        )
+        return let(guarded(exists, codegen.load(source, offset + column * stride, lanes, stride)))
 
     with loop(ceil_div(region.channels.length, columns * lanes), "columns") as nth:
         own = let((nth * columns + vector) * lanes, "own")
