@@ -7,11 +7,13 @@ from typing import Any
 from tvm import te
 
 from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel
+from tvm_acl_fusion.schedules.codegen.builder import LONGEST_PLAIN_SUM
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder, reducer
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, as_float, ceil_div, guarded, unravel
 from tvm_acl_fusion.schedules.ops import Reduce, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
+from tvm_acl_fusion.schedules.ops.targets import CpuTarget, Target
 
 _LONGEST_SINGLE_PASS = 256  # a longer reduction takes two kernels, which keeps the threads busy
 
@@ -71,6 +73,13 @@ def final_reduce(kernel: Kernel, partials: Placeholder) -> Element:
 
 class AxisReduction(Algorithm):
     operators = (Reduce,)
+
+    def default_config(self, problem: Problem, target: Target) -> Chunks | None:
+        """A second call costs a CPU less than Kahan summation does."""
+        assert isinstance(problem.op, Reduce)
+        rows, *others = (problem.inputs[0].shape[axis] for axis in problem.op.axes)
+        is_compensated = LONGEST_PLAIN_SUM < typical(rows * math.prod(others)) <= _LONGEST_SINGLE_PASS
+        return Chunks(rows) if isinstance(target, CpuTarget) and others and is_compensated else None
 
     def plan(self, plan: Plan, config: Chunks | None) -> None:
         (source,), op, output = plan.inputs, plan.problem.op, plan.problem.output

@@ -166,6 +166,7 @@ class MultiplyAdd(NamedTuple):
 
 FMA = MultiplyAdd()
 LONGEST_PLAIN_DOT = 8192  # products; a longer serial float32 sum could drift by more than 1e-4
+LONGEST_PLAIN_SUM = 128  # terms; norms divide a mean's error by a deviation that may be small
 _HALF_BLOCK = 64  # products; serial float16 sums of a whole layer have three to four times the error
 
 

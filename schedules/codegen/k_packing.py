@@ -61,7 +61,8 @@ def _with_matrix_form(dot: Dot, problem: Problem, target: Target) -> list[Dot]:
 
 def _float_dots(problem: Problem, target: CpuTarget) -> list[Dot]:
     """Splitting K among the lanes pays where the FMAs that it saves outweigh adding up those lanes."""
-    gemm = contraction_of(problem)
+    if is_symbolic((gemm := contraction_of(problem)).n):
+        return [FLOAT32]
 
     def instructions(dot: Dot) -> float:
         """For one row. Each takes a load of the input too, unless several vectors share that."""
@@ -90,9 +91,7 @@ def legal_dots(problem: Problem, target: Target) -> list[Dot]:
         return [FLOAT16, FLOAT32]
     if weights.dtype == "float16" and MMA in target.dots:
         return [MMA if is_k_packed(problem, MMA) else MMA_TF32, FLOAT32]
-    is_x86 = isinstance(target, CpuTarget) and not target.is_neon
-    if is_x86 and weights.dtype == "float32" and not is_symbolic(contraction_of(problem).n):
-        assert isinstance(target, CpuTarget)
+    if isinstance(target, CpuTarget) and not target.is_neon and weights.dtype == "float32":
         return _float_dots(problem, target)
     return [FLOAT32]
 

@@ -157,8 +157,7 @@ class _LoopNest:
                 for height in branch_on_tile_size(work.tile, contraction.m, m0):
                     yield work, [clamped(work.tile * m0 + m, contraction.m, m0) for m in range(height)]
             return
-        assert isinstance(contraction, Convolution)
-        width = contraction.width.outputs
+        width = self.writer.epilogue.outputs[0].shape[2]
         first, count = let(band.first * width, "first"), band.rows * width
         for work in self._parallel_tiles(ceil_div(count, m0)):
             if is_at_least(width, m0):  # the last tile overlaps the one before it, so its rows stay evenly spaced
@@ -279,9 +278,8 @@ class _LoopNest:
             start = work.panel_start + (first + k) * n0
 
             def load(offset: int, start: Expr = start) -> Expr:
-                return self.source.operand(
-                    self.codegen.fetch(weights, start + offset, self.kernel.weight_lanes), weights
-                )
+                stored = self.codegen.fetch(weights, start + offset, self.kernel.weight_lanes)
+                return self.source.operand(stored, weights)
 
             line = CACHE_LINE * (2 if self.operands.weights.info.dtype == "float16" else 1)
             for ahead in range(0, words * self._prefetch_step, line):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from tvm import tirx
 
 from tvm_acl_fusion.schedules.codegen.builder import Accumulators, MultiplyAdd, let, vector_type
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div, filled, lanes_of, part_of
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div, concatenated, filled, lanes_of, part_of
 from tvm_acl_fusion.schedules.cpu import dot_intrinsics, neon
 from tvm_acl_fusion.schedules.ops.dots import BFMMLA, S16, SMMLA, SMULL, SPLIT_K_DOTS, Dot
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget
@@ -79,14 +79,16 @@ class SplitK(MicroKernel):
         floats = vector_type(self.weight_lanes)
         row = [let(tirx.reinterpret(floats, weights(v * self.weight_lanes)), "w") for v in range(tile.vectors)]
         for m, value in values.items():
-            tile.accumulate(
-                m, tirx.reinterpret(floats, tirx.Shuffle([let(value)] * self.lanes, [*range(words)] * self.lanes)), row
-            )
+            tile.accumulate(m, tirx.reinterpret(floats, concatenated([let(value, "a")] * self.lanes)), row)
 
     def results(self, tile: Accumulators, row: int) -> list[Expr]:
         def folded(sums: Expr) -> Expr:
-            while (lanes := lanes_of(sums)) > self.lanes:
-                sums = let(tirx.Shuffle([sums], [*range(0, lanes, 2)]) + tirx.Shuffle([sums], [*range(1, lanes, 2)]))
+            """As shuffles it would become `vhaddps`, which keeps the accumulators out of the upper 16 registers."""
+            while (half := lanes_of(sums) // 2) >= self.lanes:
+                pairs = let(tirx.reinterpret(vector_type(half, "uint64"), sums))
+                odd = tirx.reinterpret(sums.ty, pairs >> filled(32, half, "uint64"))
+                even = tirx.reinterpret(pairs.ty, sums + odd).astype(vector_type(half, "uint32"))
+                sums = let(tirx.reinterpret(vector_type(half), even))
             return sums
 
         return list(map(folded, super().results(tile, row)))

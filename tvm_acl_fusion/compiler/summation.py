@@ -5,12 +5,11 @@ import math
 import tvm_ffi
 from tvm import tirx
 
-from tvm_acl_fusion.schedules.codegen.builder import LONGEST_PLAIN_DOT
+from tvm_acl_fusion.schedules.codegen.builder import LONGEST_PLAIN_DOT, LONGEST_PLAIN_SUM
 from tvm_acl_fusion.schedules.codegen.indexing import Expr
 from tvm_acl_fusion.schedules.codegen.intrinsics import is_opaque
 from tvm_acl_fusion.schedules.ops import MAX_ELEMENTS
 
-_LONGEST_PLAIN_SUM = 128  # terms; norms divide a mean's error by a deviation that may be small
 _MOST_ACCUMULATORS = 256  # that one loop nest updates side by side; each needs a compensation on the stack
 
 
@@ -47,7 +46,7 @@ def _term(store: Expr) -> Expr | None:
 def _longest_plain(term: Expr) -> int:
     product = _bare(term)
     is_dot = isinstance(product, tirx.Mul) and not tvm_ffi.structural_equal(_bare(product.a), _bare(product.b))
-    return LONGEST_PLAIN_DOT if is_dot else _LONGEST_PLAIN_SUM
+    return LONGEST_PLAIN_DOT if is_dot else LONGEST_PLAIN_SUM
 
 
 def _most_iterations(loop: tirx.For) -> int:

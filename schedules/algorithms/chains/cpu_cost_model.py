@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from tvm_acl_fusion.schedules.algorithms.chains.cpu import halo, scratch_bytes
 from tvm_acl_fusion.schedules.algorithms.chains.layers import Chain, Kind, Run, kind_of
 from tvm_acl_fusion.schedules.algorithms.reduce import Chunks
-from tvm_acl_fusion.schedules.ops import Conv2d, Declined, typical
+from tvm_acl_fusion.schedules.codegen.contraction import contraction_of
+from tvm_acl_fusion.schedules.ops import Declined, MatMul, typical
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget
 
@@ -14,9 +15,10 @@ _MOST_LAYERS = 8
 
 
 def _has_bands(layer: Kernel) -> bool:
-    if kind_of(layer) is Kind.GEMM:
-        return isinstance(layer.problem.op, Conv2d) and "zero_row" not in dict(layer.operands)
-    return kind_of(layer) not in (None, Kind.NORM) and len(layer.problem.output.shape) == 4
+    if isinstance(layer.problem.op, MatMul) and contraction_of(layer.problem).groups != 1:
+        return False
+    is_legal = kind_of(layer) not in (None, Kind.NORM) and "zero_row" not in dict(layer.operands)
+    return is_legal and len(layer.problem.output.shape) == 4
 
 
 def check_link(producer: Kernel, consumer: Kernel, target: CpuTarget) -> Declined | None:
