@@ -27,6 +27,7 @@ from tvm_acl_fusion.relay_patterns.blocks import (
     traced,
     with_args,
 )
+from tvm_acl_fusion.relay_patterns.norms import spelled_out_norm, standardized_groups
 from tvm_acl_fusion.schedules.ops import is_symbolic
 
 RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten")
@@ -34,7 +35,7 @@ _MOST_PARTS = 48  # of one concat
 _MOST_SYMBOLIC_PARTS = 12  # their sizes are arguments too
 
 _WEIGHTS, _BIAS, _CONSTANT = is_const(), is_const(), is_const()
-_CONV = is_op("relax.nn.conv2d")(wildcard(), _WEIGHTS)
+_CONV = (is_op("relax.nn.conv2d") | is_op("relax.nn.conv3d"))(wildcard(), _WEIGHTS)
 _CONV_ADD = is_op("relax.add")(_CONV, _BIAS)
 _PAD = is_op("relax.nn.pad")(wildcard())
 
@@ -90,10 +91,10 @@ def _fold_rearrangement(writer: _Rewriter, call: Expr, match: Match) -> Expr | N
 def _per_channel(conv: Expr, factor: Expr) -> np.ndarray | None:
     """A finite constant as one value for each of the conv's output channels, if it is that."""
     values, shape = data_of(factor), shape_of(conv)
-    if shape is None or values.ndim > 4 or dtype_of(conv) != "float32":
+    if shape is None or values.ndim > len(shape) or dtype_of(conv) != "float32":
         return None
     axis = conv.attrs.out_layout.index("C")
-    if (1, 1, 1, 1, *values.shape)[axis - 4] != values.size or values.size not in (1, shape[axis]):
+    if (*[1] * len(shape), *values.shape)[axis - len(shape)] != values.size or values.size not in (1, shape[axis]):
         return None
     return values.reshape(-1) if np.isfinite(values).all() else None
 
@@ -134,7 +135,7 @@ def _absorb_pad(writer: _Rewriter, call: Expr, match: Match) -> Expr | None:
     """Zeros around the image become the padding of the conv or average that reads it."""
     pad, settings, name = match[_PAD], window_attributes(call), str(op_name(call))
     layout, widths = settings.get("layout") or settings["data_layout"], ints(pad.attrs.pad_width)
-    axes = [layout.index(axis) for axis in "HW" if axis in layout]
+    axes = [layout.index(axis) for axis in "DHW" if axis in layout]
     padding = [widths[2 * axis + side] for side in (0, 1) for axis in axes]
     if pad.attrs.pad_mode != "constant" or pad.attrs.pad_value != 0 or min(widths) < 0 or sum(padding) != sum(widths):
         return None
@@ -204,6 +205,29 @@ def _take_field(writer: _Rewriter, item: Expr, match: Match) -> Expr | None:
     return traced(R.add(scaled, constant(shift.astype(dtype_of(x)))), call)
 
 
+def _norm(writer: _Rewriter, call: Expr, match: Match) -> Expr | None:
+    return spelled_out_norm(writer, call, writer.rewrite)
+
+
+def _split_group_norm(writer: _Rewriter, call: Expr, match: Match) -> Expr | None:
+    """Its scale and its shift become element-wise operators."""
+    (x, gamma, beta), attrs, shape = call.args, call.attrs, shape_of(call)
+    is_image = shape and attrs.channel_axis == 1 and ints(attrs.axes) == tuple(range(2, len(shape)))
+    if not (shape and is_image and attrs.center and attrs.scale and dtype_of(x) == "float32") or is_symbolic(shape[1]):
+        return None
+    gamma, beta = (writer.rewrite(R.reshape(x, [shape[1], *[1] * (len(shape) - 2)])) for x in (gamma, beta))
+    standard = writer.rewrite(traced(standardized_groups(x, attrs.num_groups, attrs.epsilon), call))
+    return traced(R.add(writer.rewrite(traced(R.multiply(standard, gamma), call)), beta), call)
+
+
+def _undo_reshape(writer: _Rewriter, call: Expr, match: Match) -> Expr | None:
+    first = writer.value_of(call.args[0])
+    is_inverse = (
+        op_name(first) == "reshape" and shape_of(call) is not None and shape_of(first.args[0]) == shape_of(call)
+    )
+    return first.args[0] if is_inverse and not is_constant(first.args[0]) else None
+
+
 def _concat_in_parts(writer: _Rewriter, call: Expr, match: Match) -> Expr | None:
     """OpenCL promises a kernel only 128 arguments."""
     parts = list(call.args[0].fields) if isinstance(call.args[0], ir.Tuple) else []
@@ -227,10 +251,14 @@ def _padded(name: str) -> Rule:
 # By the last operator of the pattern. The first rule that gives a result wins, and its result is rewritten in turn.
 _RULES: dict[str, list[Rule]] = {
     **{name: [(None, _fold_rearrangement)] for name in (*RESHAPES, "permute_dims")},
-    **{name: [_padded(name)] for name in ("nn.conv2d", "nn.avg_pool2d")},
+    **{name: [_padded(name)] for name in ("nn.conv2d", "nn.avg_pool2d", "nn.conv3d", "nn.avg_pool3d")},
     **{name: [_padded(name), (None, _to_two_dimensions)] for name in ("nn.conv1d", "nn.avg_pool1d")},
     **{name: [(None, _to_two_dimensions)] for name in ("nn.conv1d_transpose", "nn.max_pool1d")},
+    "reshape": [(None, _fold_rearrangement), (None, _undo_reshape)],
+    "nn.group_norm": [(None, _split_group_norm)],
+    "divide": [(None, _norm)],
     "multiply": [
+        (None, _norm),
         (is_op("relax.multiply")(_CONV, _CONSTANT), _scale_weights),
         (is_op("relax.multiply")(_CONV_ADD, _CONSTANT), _move_bias_last),
     ],

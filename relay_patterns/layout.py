@@ -111,11 +111,12 @@ def _windowed(writer: _Propagator, call: Expr) -> _LaidOut | None:
         operator = R.image.resize2d
     else:
         settings, operator = window_attributes(call), getattr(R.nn, name.removeprefix("nn."))
+    wanted = "NDHWC" if "3d" in name else "NHWC"
     layouts = {key: str(value) for key, value in settings.items() if key in ("layout", "data_layout", "out_layout")}
-    if len(set(layouts.values())) > 1 or not is_float(x) or len(layout := layouts.popitem()[1]) != 4:
+    if len(set(layouts.values())) > 1 or not is_float(x) or len(layout := layouts.popitem()[1]) != len(wanted):
         return None
-    axes = tuple(layout.index(axis) for axis in "NHWC")
-    settings |= {key: "NHWC" for key in ("layout", "data_layout", "out_layout") if key in settings}
+    axes = tuple(map(layout.index, wanted))
+    settings |= {key: wanted for key in ("layout", "data_layout", "out_layout") if key in settings}
     for arg in call.args[1:]:
         writer.restore(arg, call)
     return writer.result(operator(writer.in_layout(x, axes, call), *call.args[1:], **settings), call, axes)
@@ -198,8 +199,36 @@ def _concat(writer: _Propagator, call: Expr) -> _LaidOut | None:
     return writer.result(R.concat([writer.in_layout(part, axes, call) for part in parts], axes.index(axis)), call, axes)
 
 
+def _on_rows(writer: _Propagator, call: Expr) -> _LaidOut | None:
+    """Softmax and the norms over one axis need it last. They keep the order of the others."""
+    name, (x, *parameters), attrs = str(op_name(call)), call.args, call.attrs
+    used = [axis % x.ty.ndim for axis in ([attrs.axis] if name == "nn.softmax" else ints(attrs.axes))]
+    if len(used) > 1:
+        return None
+    axes = (*(axis for axis in writer.layout_with(x, used) if axis not in used), *used)
+    for parameter in parameters:
+        writer.restore(parameter, call)
+    settings = {"axis": -1} if name == "nn.softmax" else {"axes": [-1], **attributes(call, "epsilon")}
+    settings |= attributes(call, "center", "scale") if name == "nn.layer_norm" else {}
+    operator = getattr(R.nn, name.removeprefix("nn."))
+    return writer.result(operator(writer.in_layout(x, axes, call), *parameters, **settings), call, axes)
+
+
+def _group_norm(writer: _Propagator, call: Expr) -> _LaidOut | None:
+    (x, *parameters), attrs, rank = call.args, call.attrs, call.ty.ndim
+    spatial, channels = [axis % rank for axis in ints(attrs.axes)], attrs.channel_axis % rank
+    if sorted([*spatial, channels]) != list(range(1, rank)) or not all(map(is_constant, parameters)):
+        return None
+    axes = (0, *(axis for axis in writer.layout_with(x, spatial) if axis in spatial), channels)
+    settings = attributes(call, "num_groups", "epsilon", "center", "scale")
+    new = R.nn.group_norm(
+        writer.in_layout(x, axes, call), *parameters, channel_axis=rank - 1, axes=[*range(1, rank - 1)], **settings
+    )
+    return writer.result(new, call, axes)
+
+
 def _along_axes(writer: _Propagator, call: Expr) -> _LaidOut | None:
-    """Slices, pads, softmax and reductions work in any layout, once their axes are renumbered."""
+    """Slices, pads and reductions work in any layout, once their axes are renumbered."""
     name, x = op_name(call), call.args[0]
     rank = len(known_shape(x))
     if name == "strided_slice":
@@ -211,7 +240,7 @@ def _along_axes(writer: _Propagator, call: Expr) -> _LaidOut | None:
         used = tuple(axis for axis in range(rank) if any(widths[2 * axis : 2 * axis + 2]))
     else:
         axis = call.attrs.axis
-        used = (axis,) if isinstance(axis, int) else tuple(range(rank)) if axis is None else ints(axis)
+        used = tuple(range(rank)) if axis is None else ints(axis)
     used = tuple(axis % rank for axis in used)
     axes = writer.layout_with(x, used)
     data, moved = writer.in_layout(x, axes, call), [axes.index(axis) for axis in used]
@@ -220,8 +249,6 @@ def _along_axes(writer: _Propagator, call: Expr) -> _LaidOut | None:
     elif name == "nn.pad":
         pairs = [width for axis in axes for width in ((0, 0) if axis is None else widths[2 * axis : 2 * axis + 2])]
         new = R.nn.pad(data, pairs, call.attrs.pad_mode, call.attrs.pad_value)
-    elif name == "nn.softmax":
-        new = R.nn.softmax(data, moved[0])
     elif not used:
         return None
     else:
@@ -232,13 +259,15 @@ def _along_axes(writer: _Propagator, call: Expr) -> _LaidOut | None:
     return writer.result(new, call, axes)
 
 
+_WINDOWED = ("conv{}d", "conv{}d_transpose", "max_pool{}d", "avg_pool{}d")
 _RULES: dict[str | None, Callable[[_Propagator, Expr], _LaidOut | None]] = {
-    **dict.fromkeys(
-        ("nn.conv2d", "nn.conv2d_transpose", "nn.max_pool2d", "nn.avg_pool2d", "image.resize2d"), _windowed
-    ),
+    **{f"nn.{name}".format(rank): _windowed for name in _WINDOWED for rank in (2, 3)},
+    "image.resize2d": _windowed,
+    **dict.fromkeys(("nn.softmax", "nn.layer_norm", "nn.rms_norm"), _on_rows),
+    "nn.group_norm": _group_norm,
     **dict.fromkeys(SIMPLE_OPERATORS, _elementwise),
     **dict.fromkeys(RESHAPES, _reshape),
-    **dict.fromkeys(("strided_slice", "nn.pad", "nn.softmax", "mean", "max", "sum"), _along_axes),
+    **dict.fromkeys(("strided_slice", "nn.pad", "mean", "max", "min", "sum"), _along_axes),
     "permute_dims": _transpose,
     "concat": _concat,
 }

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+import msgspec
 import numpy as np
-from tvm import ir, tirx
+from tvm import ir, relax, tirx
 from tvm.relax.dpl import DFPattern, is_op, wildcard
 
 from tvm_acl_fusion.relay_patterns.blocks import (
@@ -21,24 +21,29 @@ from tvm_acl_fusion.relay_patterns.blocks import (
 )
 from tvm_acl_fusion.schedules.ops import (
     Concat,
-    Conv2d,
-    ConvTranspose2d,
+    Conv,
+    ConvTranspose,
     Declined,
-    DepthwiseConv2d,
+    DepthwiseConv,
     Dequantize,
     Elementwise,
+    GroupNorm,
     LayerNorm,
     Literal,
     MatMul,
     Operator,
-    Pool2d,
+    Pool,
     Quantization,
     Quantize,
+    Recurrent,
     Reduce,
     Resize,
+    RmsNorm,
     Softmax,
     Window,
 )
+
+_RECURRENT = "acl.recurrent"
 
 
 @dataclass(frozen=True)
@@ -59,38 +64,33 @@ class Pattern:
     needs: str  # what the pattern asks beyond the operator's name
 
 
-def _pair(values: Expr) -> Any:
-    return ints(values)
-
-
 def _window(call: Expr) -> Window:
-    return Window(_pair(call.attrs.strides), _pair(call.attrs.padding), _pair(call.attrs.dilation))
+    return Window(ints(call.attrs.strides), ints(call.attrs.padding), ints(call.attrs.dilation))
 
 
-def _weights(call: Expr, axes: str) -> Weights | Expr:
-    order = tuple(axes.index(axis) for axis in call.attrs.kernel_layout)
-    return call.args[1] if order == (0, 1, 2, 3) else Weights(call.args[1], order)
+def _weights(call: Expr, first: str, last: str) -> Weights | Expr | Declined:
+    """The operator has the spatial axes between these two."""
+    axes, given = f"{first}{call.attrs.data_layout[1:-1]}{last}", str(call.attrs.kernel_layout)
+    if len(given) != len(axes):
+        return Declined("its weights are already tiled")
+    return call.args[1] if given == axes else Weights(call.args[1], tuple(map(axes.index, given)))
 
 
 def _conv(call: Expr) -> Matched | Declined:
-    if len(call.attrs.kernel_layout) != 4:
-        return Declined("its weights are already tiled")
-    groups = int(call.attrs.groups)
-    kind = DepthwiseConv2d if 1 < groups == known_shape(call.args[0])[3] else Conv2d
-    return kind(_window(call), groups), [call.args[0], _weights(call, "OHWI")]
+    groups, weights = int(call.attrs.groups), _weights(call, "O", "I")
+    kind = DepthwiseConv if 1 < groups == known_shape(call.args[0])[-1] else Conv
+    return weights if isinstance(weights, Declined) else (kind(_window(call), groups), [call.args[0], weights])
 
 
 def _conv_transpose(call: Expr) -> Matched | Declined:
-    if len(call.attrs.kernel_layout) != 4:
-        return Declined("its weights are already tiled")
-    op = ConvTranspose2d(_window(call), int(call.attrs.groups), _pair(call.attrs.output_padding))
-    return op, [call.args[0], _weights(call, "IHWO")]
+    op = ConvTranspose(_window(call), int(call.attrs.groups), ints(call.attrs.output_padding))
+    return weights if isinstance(weights := _weights(call, "I", "O"), Declined) else (op, [call.args[0], weights])
 
 
 def _pool(call: Expr) -> Matched:
-    kind, attrs = "max" if op_name(call) == "nn.max_pool2d" else "average", call.attrs
+    kind, attrs = "max" if "max" in str(op_name(call)) else "average", call.attrs
     count_padding = kind == "average" and bool(attrs.count_include_pad)
-    return Pool2d(kind, _pair(attrs.pool_size), _window(call), bool(attrs.ceil_mode), count_padding), call.args
+    return Pool(kind, ints(attrs.pool_size), _window(call), bool(attrs.ceil_mode), count_padding), call.args
 
 
 def _reduce(call: Expr) -> Matched | Declined:
@@ -117,6 +117,22 @@ def _layer_norm(call: Expr) -> Matched | Declined:
     if not (call.attrs.center and call.attrs.scale):
         return Declined("it has no scale or no shift")
     return _on_last_axis(call, ints(call.attrs.axes), (LayerNorm(float(call.attrs.epsilon)), call.args))
+
+
+def _rms_norm(call: Expr) -> Matched | Declined:
+    return _on_last_axis(call, ints(call.attrs.axes), (RmsNorm(float(call.attrs.epsilon)), call.args))
+
+
+def _group_norm(call: Expr) -> Matched | Declined:
+    attrs, last = call.attrs, call.ty.ndim - 1
+    if attrs.center or attrs.scale or (attrs.channel_axis, ints(attrs.axes)) != (last, tuple(range(1, last))):
+        return Declined("it does not standardise a channels-last image")
+    return GroupNorm(int(attrs.num_groups), float(attrs.epsilon)), call.args[:1]
+
+
+def recurrent_call(op: Recurrent, operands: Sequence[Expr], result: ir.Type) -> Expr:
+    """Relax has no recurrent operator, so a call that only `match_call` knows stands for one."""
+    return relax.call_pure_packed(_RECURRENT, ir.StringImm(msgspec.json.encode(op).decode()), *operands, ty_args=result)
 
 
 def _concat(call: Expr) -> Matched | Declined:
@@ -168,6 +184,7 @@ SIMPLE_OPERATORS: dict[str, Callable[[Expr], Matched | Declined]] = {
     "maximum": _simple("max"),
     "negative": _simple("neg"),
     "nn.relu6": _simple("clamp", 0, 6),
+    "isnan": lambda call: (Elementwise("not_equal"), [call.args[0]] * 2),
     "square": lambda call: (Elementwise("mul"), [call.args[0]] * 2),
     "nn.leakyrelu": lambda call: _simple("prelu", call.attrs.alpha)(call),
     "astype": lambda call: (Elementwise("cast", str(call.attrs.dtype)), call.args),
@@ -186,17 +203,25 @@ def _root(
     return name, Pattern(pattern.has_attr(attributes) if attributes else pattern, read, needs)
 
 
+def _windowed(rank: int, layout: str) -> list[tuple[str, Pattern]]:
+    return [
+        _root(f"nn.conv{rank}d", 2, _conv, data_layout=layout, out_layout=layout),
+        _root(f"nn.conv{rank}d_transpose", 2, _conv_transpose, data_layout=layout, out_layout=layout),
+        *(_root(f"nn.{kind}_pool{rank}d", 1, _pool, layout=layout, out_layout=layout) for kind in ("max", "avg")),
+    ]
+
+
 ROOTS = dict(
     [
-        _root("nn.conv2d", 2, _conv, data_layout="NHWC", out_layout="NHWC"),
-        _root("nn.conv2d_transpose", 2, _conv_transpose, data_layout="NHWC", out_layout="NHWC"),
-        _root("nn.max_pool2d", 1, _pool, layout="NHWC", out_layout="NHWC"),
-        _root("nn.avg_pool2d", 1, _pool, layout="NHWC", out_layout="NHWC"),
+        *_windowed(2, "NHWC"),
+        *_windowed(3, "NDHWC"),
         _root("image.resize2d", 2, _resize, layout="NHWC"),
-        *(_root(name, 1, _reduce, keepdims=True) for name in ("mean", "max", "sum")),
+        *(_root(name, 1, _reduce, keepdims=True) for name in ("mean", "max", "min", "sum")),
         _root("matmul", 2, lambda call: (MatMul(), call.args)),
         _root("nn.softmax", 1, lambda call: _on_last_axis(call, [call.attrs.axis], (Softmax(), call.args))),
         _root("nn.layer_norm", 3, _layer_norm),
+        _root("nn.rms_norm", 2, _rms_norm),
+        _root("nn.group_norm", 3, _group_norm),
         _root("concat", 1, _concat),
     ]
 )
@@ -207,6 +232,8 @@ def match_call(call: Expr) -> Matched | Declined:
     name = str(op_name(call))
     if name in SIMPLE_OPERATORS:
         return SIMPLE_OPERATORS[name](call)
+    if name == "call_pure_packed" and getattr(call.args[0], "global_symbol", None) == _RECURRENT:
+        return msgspec.json.decode(str(call.args[1].value), type=Recurrent), call.args[2:]
     if name not in ROOTS:
         return Declined("no fused kernel computes it")
     root = ROOTS[name]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from tvm_acl_fusion.schedules.algorithms.attention import FlashAttention
 from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Launch, Plan
 from tvm_acl_fusion.schedules.algorithms.concat import ConcatCopy
 from tvm_acl_fusion.schedules.algorithms.depthwise import Depthwise
@@ -11,14 +12,16 @@ from tvm_acl_fusion.schedules.algorithms.depthwise_mobile import MobileDepthwise
 from tvm_acl_fusion.schedules.algorithms.depthwise_neon import NeonIntegerDepthwise
 from tvm_acl_fusion.schedules.algorithms.elementwise import ElementwiseLoop
 from tvm_acl_fusion.schedules.algorithms.gemm import Direct, Gemm, Indirect
+from tvm_acl_fusion.schedules.algorithms.group_norm import ChunkedGroupNorm
 from tvm_acl_fusion.schedules.algorithms.norm import RowLayerNorm, RowSoftmax
 from tvm_acl_fusion.schedules.algorithms.pool import WindowPool
+from tvm_acl_fusion.schedules.algorithms.recurrent import RecurrentLoop
 from tvm_acl_fusion.schedules.algorithms.reduce import AxisReduction
 from tvm_acl_fusion.schedules.algorithms.resize import Interpolation
 from tvm_acl_fusion.schedules.algorithms.winograd import Winograd
 from tvm_acl_fusion.schedules.algorithms.winograd_banded import BandedWinograd
 from tvm_acl_fusion.schedules.algorithms.winograd_on_the_fly import OnTheFlyWinograd
-from tvm_acl_fusion.schedules.ops import Conv2d, Declined, DepthwiseConv2d, Epilogue
+from tvm_acl_fusion.schedules.ops import Conv, Declined, DepthwiseConv, Epilogue
 from tvm_acl_fusion.schedules.ops.dots import DOTS
 from tvm_acl_fusion.schedules.ops.kernel import Config, Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, Target
@@ -38,10 +41,13 @@ ALGORITHMS: list[Algorithm] = [
     Interpolation(),
     RowSoftmax(),
     RowLayerNorm(),
+    ChunkedGroupNorm(),
+    FlashAttention(),
+    RecurrentLoop(),
     ConcatCopy(),
     ElementwiseLoop(),
 ]
-CONV_METHODS = tuple(dict.fromkeys(algorithm.method for algorithm in ALGORITHMS if Conv2d in algorithm.operators))
+CONV_METHODS = tuple(dict.fromkeys(algorithm.method for algorithm in ALGORITHMS if Conv in algorithm.operators))
 
 # Tuning records and `explain` give every config of a target the same flat fields. These are their defaults.
 _CPU_FIELDS = {"m0": 0, "n0": 0, "block": 1, "patch": 0, "band": 0, "plain_weights": False, "dot": ""}
@@ -82,7 +88,7 @@ def check_method(problem: Problem, method: str, target: Target | None = None) ->
     """Says why a conv cannot be forced to this method on this target, or with None on any target."""
     if method not in CONV_METHODS:
         return Declined(f"unknown method {method!r}: choose from {', '.join(CONV_METHODS)}")
-    if not isinstance(problem.op, Conv2d | DepthwiseConv2d):
+    if not isinstance(problem.op, Conv | DepthwiseConv):
         return Declined("only a conv2d has a choice of methods")
     reasons = [algorithm.check(problem, target) for algorithm in algorithms_for(problem) if algorithm.method == method]
     if not reasons:

@@ -38,7 +38,7 @@ from tvm_acl_fusion.graph import lowering
 from tvm_acl_fusion.rpc.connection import Endpoint
 from tvm_acl_fusion.rpc.measurement import MeasureResult
 from tvm_acl_fusion.runtime.threads import thread_count
-from tvm_acl_fusion.schedules.ops import Conv2d
+from tvm_acl_fusion.schedules.ops import Conv
 from tvm_acl_fusion.schedules.ops.kernel import Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget
 from tvm_acl_fusion.schedules.registry import Choice, default_choice, parse_choice
@@ -71,7 +71,7 @@ def bad_default() -> Iterator[None]:
 
 def sample_tasks(tasks: Sequence[TuningTask]) -> list[TuningTask]:
     """Picks, by a fixed seed, two convs with a window and one pointwise conv, as far as the model has them."""
-    convs = [task for task in tasks if type(task.problem.op) is Conv2d and task.problem.op.groups == 1]
+    convs = [task for task in tasks if type(task.problem.op) is Conv and task.problem.op.groups == 1]
     pointwise = [task for task in convs if task.problem.inputs[1].shape[1:3] == (1, 1)]
     windowed, generator = [task for task in convs if task not in pointwise], random.Random(0)
     return generator.sample(windowed, min(2, len(windowed))) + generator.sample(pointwise, min(1, len(pointwise)))
@@ -130,7 +130,7 @@ def run_metaschedule(problem: Problem, folder: str) -> None:
     from tvm.s_tir import meta_schedule, tensor_intrin  # noqa: F401  (slow, so before its time starts)
 
     logging.disable(logging.INFO)
-    assert isinstance(problem.op, Conv2d)
+    assert isinstance(problem.op, Conv)
     window, (outputs, *kernel) = problem.op.window, problem.inputs[1].shape
     image, weights = te.placeholder(problem.inputs[0].shape), te.placeholder((*kernel, outputs))
     conv = topi.nn.conv2d_nhwc(image, weights, window.stride, window.padding, window.dilation)

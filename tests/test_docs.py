@@ -33,7 +33,7 @@ from tvm_acl_fusion.compiler.options import resolve_options
 from tvm_acl_fusion.frontend import import_model
 from tvm_acl_fusion.rpc.address import Address
 from tvm_acl_fusion.rpc.tracker import query_tracker
-from tvm_acl_fusion.schedules.ops import Conv2d, TensorInfo, Window
+from tvm_acl_fusion.schedules.ops import Conv, TensorInfo, Window
 from tvm_acl_fusion.schedules.ops.kernel import Problem
 
 ROOT = Path(__file__).parents[1]
@@ -146,7 +146,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             elif language == "json":
                 Path("example.jsonl").write_text(json.dumps(json.loads(block)))
                 image, weights = TensorInfo((1, 56, 56, 64)), TensorInfo((64, 3, 3, 64))
-                problem = Problem(Conv2d(Window(padding=(1, 1, 1, 1))), (image, weights), image)
+                problem = Problem(Conv(Window(padding=(1, 1, 1, 1))), (image, weights), image)
                 assert resolve_options("cortex-a76", records="example.jsonl").best_configs(problem)
             else:
                 assert not language, f"nothing runs {language}"

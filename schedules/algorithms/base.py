@@ -45,15 +45,14 @@ def tir_kernel(body: Callable[..., None]) -> Emitter:
     return emit
 
 
-def te_kernel(root: Callable[..., Element | None], by_rows: bool = False) -> Emitter:
+def te_kernel(root: Callable[..., Element | None]) -> Emitter:
     """Makes an emitter of `root(kernel, **operands)`, which returns the function from an index to its element."""
 
     @functools.wraps(root)
     def emit(kernel: Kernel, target: Target) -> tirx.PrimFunc:
         codegen = codegen_for(target, kernel)
         function = with_scalars(define(kernel, root, codegen.math), kernel)
-        scheduled = codegen.schedule_rows(function) if by_rows else codegen.schedule(function)
-        return with_placed_outputs(scheduled, kernel.epilogue.outputs)
+        return with_placed_outputs(codegen.schedule(function), kernel.epilogue.outputs)
 
     return emit
 

@@ -7,23 +7,32 @@ for output row, span of pixels, vector of channels:      in the back end's own o
 """
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import tirx
 
 from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel, tir_kernel
-from tvm_acl_fusion.schedules.algorithms.depthwise_mobile import MobileDepthwise
-from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter, Point
-from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, let, summation_block, when
+from tvm_acl_fusion.schedules.algorithms.depthwise_mobile import LONGEST_UNROLLED_ROW, MobileDepthwise
+from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter, Point, Span
+from tvm_acl_fusion.schedules.codegen.builder import (
+    Accumulators,
+    Argument,
+    branch_on_tile_size,
+    if_else,
+    let,
+    loop,
+    summation_block,
+    when,
+)
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder
-from tvm_acl_fusion.schedules.codegen.contraction import contraction_of, window_axes
+from tvm_acl_fusion.schedules.codegen.contraction import Axis, contraction_of, window_axes
 from tvm_acl_fusion.schedules.codegen.conversion import centred, scaled, widen
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, guarded, round_up, unravel
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, guarded, round_up, unravel, within
 from tvm_acl_fusion.schedules.codegen.k_packing import accumulator_scale, is_integer
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR
-from tvm_acl_fusion.schedules.ops import Declined, DepthwiseConv2d, TensorInfo
+from tvm_acl_fusion.schedules.ops import Declined, DepthwiseConv, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import is_symbolic, typical
 from tvm_acl_fusion.schedules.ops.dots import DOTS, FLOAT16, FLOAT32, S16, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
@@ -48,22 +57,48 @@ class DepthwiseConfig:
 def pack_depthwise_weights(kernel: Kernel, weights: Placeholder) -> Element:
     """An integer weight becomes a word of two int16, the second 0, so that one instruction multiplies and adds."""
     if kernel.epilogue.outputs[0].dtype == "int32":
-        return lambda r, s, c: centred(weights.stored(c, r, s, 0), weights.info) & 0xFFFF
-    return lambda r, s, c: weights(c, r, s, 0)
+        return lambda *i: centred(weights.stored(i[-1], *i[:-1], 0), weights.info) & 0xFFFF
+    return lambda *i: weights(i[-1], *i[:-1], 0)
 
 
 def fetch_pixel(codegen: Codegen, source: Argument, channels: int, offset: Expr, point: Point) -> Expr:
     """The stored values that a point's output channels read. The output has so many `channels`."""
-    multiplier, stride = channels // source.info.shape[3], source.info.strides[3]
+    multiplier, stride = channels // source.info.shape[-1], source.info.strides[-1]
     if multiplier == 1 or point.lanes == 1:
         return codegen.fetch(source, offset + point.column // multiplier * stride, point.lanes, stride)
     return source[offset + tirx.Ramp(tirx.convert(point.column), 1, point.lanes) // multiplier * stride]
 
 
+def _taps_in_a_step(taps: int) -> int:
+    return ceil_div(taps, ceil_div(taps, LONGEST_UNROLLED_ROW))
+
+
+def _steps(width: Axis, span: Span) -> Iterator[tuple[Expr, Axis, Span]]:
+    """Covers a row of the window. A wide one is a loop over runs of taps, which keeps the code short.
+
+    Yields each run's first tap, its window, and the span with distances counted from that tap.
+    """
+    step = _taps_in_a_step(width.kernel)
+    if step == width.kernel:
+        yield 0, width, span
+        return
+    with loop(ceil_div(width.kernel, step), "step") as nth:
+        for taps in branch_on_tile_size(nth, width.kernel, step):
+            run = replace(width, kernel=taps, padding=width.padding - nth * (step * width.dilation))
+            first, reach = let(run.source(span.start, 0), "x"), run.reach(span.length)
+            for is_interior in if_else(all_of(first >= 0, first + reach <= width.size)):
+                with when(is_interior or width.mode != "zeros" or all_of(first + reach > 0, first < width.size)):
+
+                    def reads(distance: int, first: Expr = first, is_interior: bool = is_interior) -> Expr:
+                        return is_interior or within(first + distance, width.size, -1, width.size)
+
+                    yield nth * step, run, span._replace(reads=reads)
+
+
 @tir_kernel
 def depthwise(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: Argument, weights: Argument) -> None:
-    config, (height, width) = kernel.config, window_axes(kernel.problem)
-    batch, _, _, channels = kernel.problem.output.shape
+    config, (*outer, width) = kernel.config, window_axes(kernel.problem)
+    *lines, _, channels = kernel.problem.output.shape
     in_integers = is_integer(kernel.problem)
     multiply_add = codegen.multiply_add(S16 if in_integers else config.dot)
     bias, writer = (None, writer) if in_integers else writer.split_bias()
@@ -78,19 +113,19 @@ def depthwise(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: 
     def load_weights(tap: Expr, point: Point) -> Expr:
         return let(operand(codegen.fetch(weights, tap * channels + point.column, point.lanes), weights.info), "w")
 
-    rows = batch * height.outputs
-    for point, span in codegen.spans(rows, width, channels, config.m0, config.n0, config.channel_splits):
+    for point, span in codegen.spans(math.prod(lines), width, channels, config.m0, config.n0, config.channel_splits):
         initial = codegen.initial_sums(bias, point.column, point.lanes, multiply_add.dtype) if bias else None
         tile = Accumulators(span.length, 1, point.lanes, multiply_add, initial=initial)
-        image, output_y = unravel(point.row, (batch, height.outputs))
-        for r, y, row_exists in codegen.window_rows(height, output_y):
-            first = let(codegen.source_offset(source.info, image, y, width.source(span.start, 0)), "first")
-            taps = [load_weights(r * width.kernel + s, point) for s in range(width.kernel)]
-            for distance, uses in width.uses(span.length).items():
-                if (exists := all_of(row_exists, span.reads(distance))) is not False:
-                    value = let(guarded(exists, load_pixel(first + distance * source.info.strides[2], point)))
-                    for pixel, s in uses:
-                        tile.accumulate(pixel, value, [taps[s]])
+        for r, line, row_exists in codegen.window_lines(outer, unravel(point.row, lines)):
+            for tap, run, own in _steps(width, span):
+                first = let(codegen.source_offset(source.info, *line, run.source(span.start, 0)), "first")
+                taps = [load_weights(r * width.kernel + tap + s, point) for s in range(run.kernel)]
+                for distance, uses in run.uses(span.length).items():
+                    has_column, distance = own.pixel(run, distance)
+                    if (exists := all_of(row_exists, has_column)) is not False:
+                        value = let(guarded(exists, load_pixel(first + distance * source.info.strides[-2], point)))
+                        for pixel, s in uses:
+                            tile.accumulate(pixel, value, [taps[s]])
         for pixel in range(span.length):
             with when(span.writes(pixel)):
                 value = tile[pixel, 0]
@@ -100,13 +135,13 @@ def depthwise(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: 
 
 def _widest_gpu_vector(problem: Problem) -> int:
     """With a channel multiplier, adjacent outputs do not read adjacent channels."""
-    channels = problem.output.shape[3]
-    return math.gcd(channels, VECTOR) if channels == problem.inputs[0].shape[3] else 1
+    channels = problem.output.shape[-1]
+    return math.gcd(channels, VECTOR) if channels == problem.inputs[0].shape[-1] else 1
 
 
 def cpu_config(problem: Problem, longest: int, lanes: int, dot: Dot, multiple: int = 1) -> DepthwiseConfig:
     """Cuts a row into even spans of at most `longest` pixels, whose length is rounded up to a `multiple`."""
-    _, _, width, channels = problem.output.shape
+    width, channels = problem.output.shape[-2:]
     # The convs around a small image share out its channels among the threads, so this does the same.
     by_channels = typical(problem.output.size) < channels**2 // 6 and channels % (2 * lanes) == 0
     m0 = min(longest, _SYMBOLIC_SPAN) if is_symbolic(width) else ceil_div(width, ceil_div(width, longest))
@@ -121,22 +156,23 @@ def _cpu_dots(problem: Problem, target: CpuTarget) -> list[Dot]:
 
 
 def _cpu_config(problem: Problem, target: CpuTarget) -> DepthwiseConfig:
-    longest = max(1, min(10 if target.core.is_in_order else 14, target.registers - problem.inputs[1].shape[2] - 2))
+    taps = _taps_in_a_step(problem.inputs[1].shape[-2])
+    longest = max(1, min(10 if target.core.is_in_order else 14, target.registers - taps - 2))
     dot = _cpu_dots(problem, target)[0]
     return cpu_config(problem, longest, target.lanes_for(dot), dot)
 
 
 def _gpu_config(problem: Problem, target: GpuTarget) -> DepthwiseConfig:
     (source, weights), widest = problem.inputs, _widest_gpu_vector(problem)
-    shares_pixels = window_axes(problem)[1].stride == 1 and 2 <= weights.shape[2] <= 8
+    shares_pixels = window_axes(problem)[-1].stride == 1 and weights.shape[-2] > 1
     if typical(problem.output.size) < 32 * target.cores * target.work_group:  # occupancy matters more than reuse
         return DepthwiseConfig(2, 1)
-    pixels = 4 if problem.output.shape[2] % 7 else 7
+    pixels = 4 if problem.output.shape[-2] % 7 else 7
     return DepthwiseConfig(pixels if shares_pixels else 2, min(widest, 2 if source.dtype == "float32" else VECTOR))
 
 
 class Depthwise(Algorithm):
-    operators = (DepthwiseConv2d,)
+    operators = (DepthwiseConv,)
 
     def check(self, problem: Problem, target: Target | None) -> Declined | None:
         return None if MobileDepthwise().check(problem, target) else Declined("this GPU has a loop nest of its own")
@@ -165,7 +201,7 @@ class Depthwise(Algorithm):
 
     def plan(self, plan: Plan, config: DepthwiseConfig) -> None:
         source, weights = plan.inputs
-        channels, height, width, _ = weights.info.shape
-        packed = TensorInfo((height, width, channels), "int32" if is_integer(plan.problem) else config.dot.weights)
+        channels, *kernel, _ = weights.info.shape
+        packed = TensorInfo((*kernel, channels), "int32" if is_integer(plan.problem) else config.dot.weights)
         weights = plan.add(pack_depthwise_weights, {"weights": weights}, packed, problem=Problem(None, (), packed))
         plan.finish(depthwise, {"source": source, "weights": weights}, config, contraction_of(plan.problem).flops)

@@ -10,18 +10,20 @@ from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel,
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter
 from tvm_acl_fusion.schedules.codegen.builder import Argument
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder
-from tvm_acl_fusion.schedules.codegen.contraction import contraction_of, is_aligned
+from tvm_acl_fusion.schedules.codegen.contraction import Convolution, contraction_of, is_aligned
 from tvm_acl_fusion.schedules.codegen.conversion import centred
 from tvm_acl_fusion.schedules.codegen.indexing import ceil_div, round_up
 from tvm_acl_fusion.schedules.codegen.k_packing import is_integer
 from tvm_acl_fusion.schedules.gpu.mobile import halves, tiles
 from tvm_acl_fusion.schedules.gpu.mobile.depthwise import LONGEST_EXACT_SUM, SpanLoopNest, SpanTile
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR
-from tvm_acl_fusion.schedules.ops import Declined, DepthwiseConv2d, TensorInfo
+from tvm_acl_fusion.schedules.ops import Declined, DepthwiseConv, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import typical
 from tvm_acl_fusion.schedules.ops.dots import DOTS, FLOAT16, FLOAT32, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import GpuTarget, Target
+
+LONGEST_UNROLLED_ROW = 9  # taps of a window
 
 
 @te_kernel
@@ -49,10 +51,19 @@ def _vector_widths(problem: Problem, dot: Dot) -> list[int]:
     return [n for n in (halves.LANES, VECTOR) if is_half and n <= widest and is_aligned(source, n)]
 
 
+def check_small_window(problem: Problem) -> Declined | None:
+    """For the loop nests that unroll a whole row of the window."""
+    conv = Convolution(problem)
+    is_small = conv.is_plain_2d and conv.width.kernel <= LONGEST_UNROLLED_ROW
+    return None if is_small else Declined("this loop nest needs a small 2-D window, and padding with zeros")
+
+
 class MobileDepthwise(Algorithm):
-    operators = (DepthwiseConv2d,)
+    operators = (DepthwiseConv,)
 
     def check(self, problem: Problem, target: Target | None) -> Declined | None:
+        if declined := check_small_window(problem):
+            return declined
         if not isinstance(target, GpuTarget) or (target.local_memory and not _vector_widths(problem, FLOAT16)):
             return Declined("this loop nest is for mobile GPUs and for half arithmetic")
         if is_integer(problem) and contraction_of(problem).taps > LONGEST_EXACT_SUM:

@@ -13,6 +13,7 @@ from tvm import te, tirx
 from tvm_acl_fusion.schedules.algorithms import depthwise, packing
 from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel, tir_kernel
 from tvm_acl_fusion.schedules.algorithms.depthwise import DepthwiseConfig
+from tvm_acl_fusion.schedules.algorithms.depthwise_mobile import check_small_window
 from tvm_acl_fusion.schedules.codegen import k_packing
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter, Point, Span
 from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, MultiplyAdd, let, when
@@ -32,7 +33,7 @@ from tvm_acl_fusion.schedules.codegen.indexing import (
 from tvm_acl_fusion.schedules.codegen.math import convert
 from tvm_acl_fusion.schedules.cpu import neon
 from tvm_acl_fusion.schedules.cpu.rows import padding_rows, window_rows
-from tvm_acl_fusion.schedules.ops import Declined, DepthwiseConv2d, Quantization, TensorInfo
+from tvm_acl_fusion.schedules.ops import Declined, DepthwiseConv, Quantization, TensorInfo
 from tvm_acl_fusion.schedules.ops.dots import DOTS, S8S8, S16, SMULL, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, Target
@@ -194,11 +195,11 @@ def _dot(problem: Problem, target: Target) -> Dot:
 
 
 class NeonIntegerDepthwise(Algorithm):
-    operators = (DepthwiseConv2d,)
+    operators = (DepthwiseConv,)
 
     def check(self, problem: Problem, target: Target | None) -> Declined | None:
         applies = isinstance(target, CpuTarget) and target.is_neon and k_packing.is_integer(problem)
-        return None if applies else Declined("it needs integers and an Arm CPU")
+        return check_small_window(problem) if applies else Declined("it needs integers and an Arm CPU")
 
     def default_config(self, problem: Problem, target: Target) -> DepthwiseConfig:
         dot, width = _dot(problem, target), window_axes(problem)[1]

@@ -19,7 +19,7 @@ from tvm_acl_fusion.schedules.cpu.rows import span_runs
 from tvm_acl_fusion.schedules.gpu import tiles as gpu_tiles
 from tvm_acl_fusion.schedules.gpu.mobile.gemm import PointerTile
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR
-from tvm_acl_fusion.schedules.ops import MAX_ELEMENTS, Conv2d, ConvTranspose2d, Declined, MatMul, TensorInfo
+from tvm_acl_fusion.schedules.ops import MAX_ELEMENTS, Conv, ConvTranspose, Declined, MatMul, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
 from tvm_acl_fusion.schedules.ops.dots import DOTS, FLOAT32, TENSOR_CORE_DOTS, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
@@ -93,7 +93,7 @@ def check_auxiliary_size(method: str, elements: Size) -> Declined | None:
 
 def _has_window(problem: Problem) -> bool:
     """A pointwise conv's input is a matrix already."""
-    return isinstance(problem.op, Conv2d) and not Convolution(problem).is_pointwise
+    return isinstance(problem.op, Conv) and not Convolution(problem).is_pointwise
 
 
 class _SingleGemm(Algorithm):
@@ -184,7 +184,7 @@ class _SingleGemm(Algorithm):
         panels = plan.add(packer, weights, packed, dot, packing.weights_only(problem))
         operands = {"source": self.plan_source(plan, config), "weights": panels, **self.plan_indirection(plan, config)}
         # A CPU's inner loop has no bounds checks, so a row that is found by pointer points to zeros in the padding.
-        by_pointer = isinstance(self, Indirect) or isinstance(problem.op, ConvTranspose2d)
+        by_pointer = isinstance(self, Indirect) or isinstance(problem.op, ConvTranspose)
         if (isinstance(config, CpuTile) and by_pointer) or self._gpu_needs_zero_row(problem, config):
             zeros = replace(self._source_element(problem, dot), shape=(gemm.k * dot.pack,))
             operands["zero_row"] = plan.add(packing.zero_row, {}, zeros, problem=Problem(None, (), zeros))
@@ -204,11 +204,11 @@ class _SingleGemm(Algorithm):
 class Direct(_SingleGemm):
     """Implicit GEMM: the kernel computes the offset of each window. A CPU sweeps the output rows."""
 
-    operators, method, gpu_rank = (Conv2d, ConvTranspose2d), "direct", 2
+    operators, method, gpu_rank = (Conv, ConvTranspose), "direct", 2
 
     def is_preferred(self, problem: Problem, target: Target) -> bool:
         if not _has_window(problem):
-            return isinstance(problem.op, ConvTranspose2d)
+            return isinstance(problem.op, ConvTranspose)
         width = Convolution(problem).width
         if isinstance(target, CpuTarget) and not width.is_symbolic and not Indirect().check(problem, target):
             m0 = self.default_config(problem, target).m0
@@ -216,23 +216,23 @@ class Direct(_SingleGemm):
         return True
 
     def row_length(self, problem: Problem) -> Size:
-        return problem.output.shape[2] if _has_window(problem) else 0
+        return problem.output.shape[-2] if _has_window(problem) else 0
 
     def cpu_cycles(self, problem: Problem, target: CpuTarget) -> float:
         """Of a symbolic width, the first and the last span of each row read a padded copy, and take longer."""
         cycles, tile = super().cpu_cycles(problem, target), self.default_config(problem, target)
-        width = problem.output.shape[2]
+        width = problem.output.shape[-2]
         return cycles * (1 + 1.2 * min(tile.m0 / typical(width), 0.5)) if is_symbolic(width) else cycles
 
     def search_space(self, problem: Problem, target: Target) -> Iterable[GemmTile]:
-        is_the_same_as_gemm = isinstance(problem.op, Conv2d) and not _has_window(problem)
+        is_the_same_as_gemm = isinstance(problem.op, Conv) and not _has_window(problem)
         return () if is_the_same_as_gemm else super().search_space(problem, target)
 
 
 class Indirect(_SingleGemm):
     """Indirect GEMM: a table holds the offset of each window's pixels. For a symbolic size each tile computes them."""
 
-    operators, method, gpu_rank = (Conv2d,), "indirect", 1
+    operators, method, gpu_rank = (Conv,), "indirect", 1
 
     def check(self, problem: Problem, target: Target | None) -> Declined | None:
         conv = Convolution(problem)
@@ -261,7 +261,7 @@ class Indirect(_SingleGemm):
 class Gemm(_SingleGemm):
     """A plain GEMM, for matmuls and pointwise convs, and for other convs after im2col."""
 
-    operators, method = (Conv2d, MatMul), "gemm"
+    operators, method = (Conv, MatMul), "gemm"
 
     def check(self, problem: Problem, target: Target | None) -> Declined | None:
         gemm = contraction_of(problem)

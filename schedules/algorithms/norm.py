@@ -1,49 +1,64 @@
-"""Softmax and layer norm, which reduce each row and then rewrite it."""
+"""Softmax, layer norm and RMS norm, which reduce each row and then rewrite it."""
 
-from collections.abc import Callable
-from functools import partial
+import math
+from collections.abc import Iterator
 
-from tvm import te, tirx
+from tvm import tirx
 
-from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel
-from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder, let_expression
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, as_float
-from tvm_acl_fusion.schedules.ops import LayerNorm, Softmax, TensorInfo
+from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, tir_kernel
+from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter
+from tvm_acl_fusion.schedules.codegen.builder import Argument
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, as_float, filled
+from tvm_acl_fusion.schedules.codegen.teams import PEAK, SUM, Team, Vector
+from tvm_acl_fusion.schedules.ops import LayerNorm, RmsNorm, Softmax
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
 
-row_kernel = partial(te_kernel, by_rows=True)
+
+def _rows(codegen: Codegen, source: Argument) -> Iterator[tuple[Expr, Team, Vector]]:
+    *outer, width = source.info.shape
+    for row, team in codegen.teams(math.prod(outer), width):
+        yield row, team, codegen.row_reader(source, row)
 
 
-def _reduce_rows(info: TensorInfo, combine: Callable[..., Expr], element: Element, name: str) -> Element:
-    """Reduces the last axis. The result takes a full index, and ignores its last coordinate."""
-    k = te.reduce_axis((0, info.shape[-1]), "k")
-    total = te.compute((*info.shape[:-1], 1), lambda *i: combine(element(*i[:-1], k), k), name)
-    return lambda *index: total(*index[:-1], 0)
+@tir_kernel
+def softmax(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: Argument) -> None:
+    width, let = source.info.shape[-1], codegen.math.let
+    for row, team, values in _rows(codegen, source):
+        peak = team.reduce(PEAK, width, values)
+
+        def power(column: Expr, lanes: int, values: Vector = values, peak: Expr = peak) -> Expr:
+            return codegen.lanewise(codegen.math.exp, let(values(column, lanes) - filled(peak, lanes)))
+
+        total, powers = team.sum_and_keep(width, power)
+        factor = let(1.0 / total)
+        for column, lanes in team.columns(width):
+            writer.write(row, column, powers(column, lanes) * filled(factor, lanes), lanes)
 
 
-@row_kernel
-def softmax(kernel: Kernel, source: Placeholder) -> Element:
-    largest = _reduce_rows(source.info, te.max, source, "largest")
+@tir_kernel
+def layer_norm(
+    kernel: Kernel,
+    codegen: Codegen,
+    writer: EpilogueWriter,
+    source: Argument,
+    scale: Argument,
+    shift: Argument | None = None,
+) -> None:
+    """Without a shift it is an RMS norm."""
+    op, width, let = kernel.problem.op, source.info.shape[-1], codegen.math.let
+    assert isinstance(op, LayerNorm | RmsNorm)
+    for row, team, values in _rows(codegen, source):
+        mean = let(team.reduce(SUM, width, values) / as_float(width)) if shift else None
 
-    def power(*index: Expr) -> Expr:
-        return let_expression(source.math, lambda math: math.exp(math.let(source(*index) - largest(*index))))
+        def centred(column: Expr, lanes: int, values: Vector = values, mean: Expr = mean) -> Expr:
+            return let(values(column, lanes) if mean is None else values(column, lanes) - filled(mean, lanes))
 
-    total = _reduce_rows(source.info, te.sum, power, "total")
-    return lambda *index: power(*index) / total(*index)
-
-
-@row_kernel
-def layer_norm(kernel: Kernel, source: Placeholder, scale: Placeholder, shift: Placeholder) -> Element:
-    op, length = kernel.problem.op, as_float(source.info.shape[-1])
-    assert isinstance(op, LayerNorm)
-    total = _reduce_rows(source.info, te.sum, source, "total")
-
-    def centred(*index: Expr) -> Expr:
-        return source(*index) - total(*index) / length
-
-    # A second pass, because the mean square less the squared mean cancels when the mean is large.
-    squares = _reduce_rows(source.info, te.sum, lambda *i: centred(*i) * centred(*i), "squares")
-    return lambda *i: centred(*i) * (1.0 / tirx.sqrt(squares(*i) * (1 / length) + op.epsilon)) * scale(*i) + shift(*i)
+        # A second pass, because the mean square less the squared mean cancels when the mean is large.
+        squares = team.reduce(SUM, width, lambda *place, centred=centred: (x := centred(*place)) * x)  # type: ignore[misc]
+        factor = let(1.0 / tirx.sqrt(squares / as_float(width) + op.epsilon))
+        for column, lanes in team.columns(width):
+            value = centred(column, lanes) * filled(factor, lanes) * codegen.row_reader(scale, 0)(column, lanes)
+            writer.write(row, column, value + codegen.row_reader(shift, 0)(column, lanes) if shift else value, lanes)
 
 
 class RowSoftmax(Algorithm):
@@ -54,7 +69,7 @@ class RowSoftmax(Algorithm):
 
 
 class RowLayerNorm(Algorithm):
-    operators = (LayerNorm,)
+    operators = (LayerNorm, RmsNorm)
 
     def plan(self, plan: Plan, config: None) -> None:
-        plan.finish(layer_norm, dict(zip(("source", "scale", "shift"), plan.inputs, strict=True)))
+        plan.finish(layer_norm, dict(zip(("source", "scale", "shift"), plan.inputs, strict=False)))

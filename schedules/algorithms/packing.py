@@ -13,7 +13,7 @@ from tvm_acl_fusion.schedules.codegen.contraction import Contraction, Convolutio
 from tvm_acl_fusion.schedules.codegen.conversion import centred, narrow
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, guarded, round_up, unravel
 from tvm_acl_fusion.schedules.codegen.math import convert
-from tvm_acl_fusion.schedules.ops import Conv2d, MatMul, Shape, TensorInfo
+from tvm_acl_fusion.schedules.ops import Conv, MatMul, Shape, TensorInfo, Window
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 
 
@@ -28,7 +28,9 @@ def weights_only(problem: Problem) -> Problem:
     if isinstance(op, MatMul):
         batch = problem.output.shape[:-2] if contraction_of(problem).groups != 1 else weights.shape[:-2]
         return Problem(op, (nothing, weights), TensorInfo((*batch, 1, 1)))
-    return Problem(Conv2d(groups=op.groups) if isinstance(op, Conv2d) else op, (nothing, weights), nothing)
+    nothing = TensorInfo((1,) * len(weights.shape))
+    op = Conv(Window.unit(op.window.rank), op.groups) if isinstance(op, Conv) else op
+    return Problem(op, (nothing, weights), nothing)
 
 
 def _panels(kernel: Kernel, weights: Placeholder) -> Element:

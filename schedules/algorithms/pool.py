@@ -1,19 +1,33 @@
 """Max and average pooling over a sliding window."""
 
+import functools
+import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
 from tvm import te, tirx
 
-from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel
+from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel, tir_kernel
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter
-from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, MultiplyAdd, let, when
+from tvm_acl_fusion.schedules.codegen.builder import (
+    Accumulators,
+    Argument,
+    MultiplyAdd,
+    let,
+    loop,
+    summation_block,
+    when,
+)
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder, reducer
-from tvm_acl_fusion.schedules.codegen.contraction import Axis, window_axes
+from tvm_acl_fusion.schedules.codegen.contraction import Axis, pixel_offset, window_axes
 from tvm_acl_fusion.schedules.codegen.conversion import widen
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, filled, guarded, unravel
-from tvm_acl_fusion.schedules.ops import Elementwise, Epilogue, Pool2d, Step
+from tvm_acl_fusion.schedules.codegen.teams import REDUCTIONS
+from tvm_acl_fusion.schedules.ops import Elementwise, Epilogue, Pool, Step
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
+
+_LARGEST_UNROLLED = 25  # taps
 
 
 def _may_be_empty(axis: Axis) -> bool:
@@ -21,7 +35,7 @@ def _may_be_empty(axis: Axis) -> bool:
     return axis.dilation > 1 or max(axis.padding, axis.overhang - axis.stride + 1) >= axis.kernel
 
 
-def _divisor(op: Pool2d, axes: Sequence[Axis], output: Sequence[Expr]) -> Expr:
+def _divisor(op: Pool, axes: Sequence[Axis], output: Sequence[Expr]) -> Expr:
     """The number of positions that an average counts in this output pixel's window."""
 
     def count(axis: Axis, position: Expr, padding_after: int) -> Expr:
@@ -29,14 +43,13 @@ def _divisor(op: Pool2d, axes: Sequence[Axis], output: Sequence[Expr]) -> Expr:
         first, end = (ceil_div(bound - axis.source(position, 0), axis.dilation) for bound in (low, high))
         return tirx.max(tirx.min(end, axis.kernel) - tirx.max(first, 0), 1).astype("float32")
 
-    rows, columns = map(count, axes, map(tirx.convert, output), op.window.padding[2:])
-    return rows * columns
+    return functools.reduce(operator.mul, map(count, axes, map(tirx.convert, output), op.window.padding[len(axes) :]))
 
 
 @te_kernel
 def pool(kernel: Kernel, source: Placeholder) -> Element:
     op, (height, width) = kernel.problem.op, window_axes(kernel.problem)
-    assert isinstance(op, Pool2d)
+    assert isinstance(op, Pool)
     r, s = te.reduce_axis((0, height.kernel), "r"), te.reduce_axis((0, width.kernel), "s")
     combine, identity = reducer(op.kind)
     # The largest stored value stands for the largest value, so a maximum needs no conversion of each pixel.
@@ -60,7 +73,7 @@ def pool(kernel: Kernel, source: Placeholder) -> Element:
 def pool_by_spans(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: Argument) -> None:
     """A small window in the loop nest of a depthwise conv, for chains."""
     op, config, (height, width) = kernel.problem.op, kernel.config, window_axes(kernel.problem)
-    assert isinstance(op, Pool2d)
+    assert isinstance(op, Pool)
     batch, _, _, channels = kernel.problem.output.shape
     step = Step(Elementwise("max" if op.kind == "max" else "add"), (0, 1))
     combination, identity = Epilogue((), (2,), (source.info,), (step,)), reducer(op.kind)[1]
@@ -86,8 +99,47 @@ def pool_by_spans(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, sour
                 writer.write(point.row * width.outputs + x, point.column, value, point.lanes)
 
 
+@tir_kernel
+def clipped_pool(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: Argument) -> None:
+    """Loops only over the part of each window that lies in the image."""
+    op, axes, (*pixels, channels) = kernel.problem.op, window_axes(kernel.problem), kernel.problem.output.shape
+    assert isinstance(op, Pool)
+    reduction, stride = REDUCTIONS[op.kind], source.info.strides[-1]
+
+    def taps(axis: Axis, output: Expr) -> tuple[Expr, Expr]:
+        """The first position in the image, and how many there are."""
+        start = tirx.convert(axis.source(output, 0))
+        first, end = tirx.max(ceil_div(-start, axis.dilation), 0), ceil_div(axis.size - start, axis.dilation)
+        return let(start + first * axis.dilation, "first"), let(tirx.min(end, axis.kernel) - first, "count")
+
+    def reduced(index: list[Expr], ranges: Sequence[tuple[Expr, Expr]], column: Expr, lanes: int) -> Expr:
+        """Each axis has a partial result of its own, which keeps the sums short."""
+        if not ranges:
+            return codegen.load(source, pixel_offset(source.info, *index) + column * stride, lanes, stride)
+        (first, count), *inner = ranges
+        block = summation_block(axes[-len(ranges)].kernel) * (op.kind != "max")
+        total = Accumulators(1, 1, lanes, block=block, initial=lambda m, v: filled(reduction.identity, lanes))
+        with loop(count, "tap") as tap:
+            value = reduced([*index, first + tap * axes[-len(ranges)].dilation], inner, column, lanes)
+            total[0, 0] = codegen.lanewise(functools.partial(reduction.combine, codegen.math), total[0, 0], value)
+            total.end_step(tap)
+        total.finish()
+        return total[0, 0]
+
+    for row, columns in codegen.widened(4).rows(math.prod(pixels), channels):
+        image, *output = (let(digit) for digit in unravel(row, pixels))
+        ranges = list(map(taps, axes, output))
+        for column, lanes in columns:
+            value = reduced([image], ranges, column, lanes)
+            value = value if op.kind == "max" else value / filled(_divisor(op, axes, output), lanes)
+            writer.write(row, column, value, lanes)
+
+
 class WindowPool(Algorithm):
-    operators = (Pool2d,)
+    operators = (Pool,)
 
     def plan(self, plan: Plan, config: None) -> None:
-        plan.finish(pool, {"source": plan.inputs[0]})
+        op = plan.problem.op
+        assert isinstance(op, Pool)
+        is_small = op.window.rank == 2 and math.prod(op.kernel) <= _LARGEST_UNROLLED
+        plan.finish(pool if is_small else clipped_pool, {"source": plan.inputs[0]})

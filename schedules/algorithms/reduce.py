@@ -6,16 +6,28 @@ from typing import Any
 
 from tvm import te
 
-from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel
-from tvm_acl_fusion.schedules.codegen.builder import LONGEST_PLAIN_SUM
+from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel, tir_kernel
+from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter
+from tvm_acl_fusion.schedules.codegen.builder import LONGEST_PLAIN_SUM, Argument, let, when
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder, reducer
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, as_float, ceil_div, guarded, unravel
+from tvm_acl_fusion.schedules.codegen.indexing import (
+    Expr,
+    as_float,
+    ceil_div,
+    divisors,
+    guarded,
+    offset_in_runs,
+    unravel,
+)
+from tvm_acl_fusion.schedules.codegen.teams import REDUCTIONS
 from tvm_acl_fusion.schedules.ops import Reduce, TensorInfo
-from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, known_divisor, typical
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
+from tvm_acl_fusion.schedules.ops.scatter import merged_runs
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, Target
 
 _LONGEST_SINGLE_PASS = 256  # a longer reduction takes two kernels, which keeps the threads busy
+_MANY_ROWS, _SHORTEST_CHUNK = 64, 4096  # fewer rows are cut into chunks, for the same reason
 
 
 @dataclass(frozen=True)
@@ -71,6 +83,32 @@ def final_reduce(kernel: Kernel, partials: Placeholder) -> Element:
     return te.compute(kernel.problem.output.shape, lambda *i: combine(partials(k, *i), k), "total")
 
 
+def _trailing_run(problem: Problem) -> Size | None:
+    """The number of values in each result, if they lie side by side."""
+    (source,), op = problem.inputs, problem.op
+    assert isinstance(op, Reduce)
+    first = min(op.axes)
+    is_trailing = all(size == 1 for size in problem.output.shape[first:])
+    runs = merged_runs([run for runs in source.layout.axes[first:] for run in runs])
+    return runs[0][0] if is_trailing and len(runs) == 1 and runs[0][1] == 1 else None
+
+
+@tir_kernel
+def reduce_rows(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: Argument) -> None:
+    """For `_trailing_run`. The config is the number of equal chunks of each row, which have a result each."""
+    op, chunks, layout = kernel.problem.op, kernel.config, source.info.layout
+    length = _trailing_run(kernel.problem)
+    assert isinstance(op, Reduce) and length
+    rows, width = math.prod(kernel.problem.output.shape), length // chunks
+    outer = merged_runs([run for runs in layout.axes[: min(op.axes)] for run in runs])
+    for item, team in codegen.teams(rows * chunks, width):
+        chunk, row = unravel(item, (chunks, rows)) if chunks > 1 else (0, item)
+        start = let(layout.offset + offset_in_runs(row, outer) + chunk * width, "start")
+        total = team.reduce(REDUCTIONS[op.kind], width, lambda x, n, start=start: codegen.load(source, start + x, n))  # type: ignore[misc]
+        with when(team.is_first):
+            writer.write(item, 0, total / as_float(length) if op.kind == "average" else total, 1)
+
+
 class AxisReduction(Algorithm):
     operators = (Reduce,)
 
@@ -86,6 +124,14 @@ class AxisReduction(Algorithm):
         assert isinstance(op, Reduce)
         sizes = [source.info.shape[axis] for axis in op.axes]
         count, rows = typical(math.prod(sizes)), typical(sizes[0])
+        if (length := _trailing_run(plan.problem)) and output.shape[-1] == 1:
+            most = min(_MANY_ROWS // typical(output.size), typical(length) // _SHORTEST_CHUNK)
+            if (chunks := divisors(known_divisor(length), max(most, 1))[-1]) == 1:
+                plan.finish(reduce_rows, {"source": source}, 1)
+                return
+            partials = plan.add(reduce_rows, {"source": source}, TensorInfo((chunks, *output.shape)), chunks)
+            plan.finish(final_reduce, {"partials": partials})
+            return
         if config.count is None if config else count <= _LONGEST_SINGLE_PASS:
             plan.finish(reduce, {"source": source})
             return

@@ -14,6 +14,7 @@ from tvm_acl_fusion.schedules.algorithms.gemm import check_auxiliary_size, tiles
 from tvm_acl_fusion.schedules.algorithms.winograd_arithmetic import LONGEST_INTEGER_K, dot_for, tile_sizes
 from tvm_acl_fusion.schedules.algorithms.winograd_transforms import (
     batched_gemm,
+    summed_channels,
     tile_grid,
     winograd_input,
     winograd_output,
@@ -28,7 +29,7 @@ from tvm_acl_fusion.schedules.cpu import cost_model as cpu_costs
 from tvm_acl_fusion.schedules.cpu.gemm import CpuTile
 from tvm_acl_fusion.schedules.gpu import tiles as gpu_tiles
 from tvm_acl_fusion.schedules.gpu.mobile import tiles as mobile_tiles
-from tvm_acl_fusion.schedules.ops import Conv2d, Declined, TensorInfo
+from tvm_acl_fusion.schedules.ops import Conv, Declined, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import typical
 from tvm_acl_fusion.schedules.ops.dots import FLOAT16, FLOAT32
 from tvm_acl_fusion.schedules.ops.kernel import Config, Kernel, Problem
@@ -88,7 +89,7 @@ def cpu_transform_cycles(problem: Problem, size: int, target: CpuTarget) -> floa
 class Winograd(Algorithm):
     """Four kernels: one transforms the weights, one the input, one multiplies, and one transforms the output."""
 
-    operators, method = (Conv2d,), "winograd"
+    operators, method = (Conv,), "winograd"
 
     def check(self, problem: Problem, target: Target | None) -> Declined | None:
         conv = Convolution(problem)
@@ -99,13 +100,14 @@ class Winograd(Algorithm):
             return Declined("winograd needs a stride of 1, a dilation of 1 and one group")
         if is_integer(problem) and isinstance(target, GpuTarget):
             return Declined(f"on a GPU winograd accepts floats, not {conv.source.type_name}")
-        if is_integer(problem) and (conv.k % 2 or conv.k > LONGEST_INTEGER_K or conv.n % AVX512.lanes):
+        k = summed_channels(problem.inputs[1])
+        if is_integer(problem) and (conv.k % 2 or k > LONGEST_INTEGER_K or conv.n % AVX512.lanes):
             return Declined(
                 f"in integers winograd needs an even number of input channels, at most {LONGEST_INTEGER_K}, "
                 f"and a multiple of {AVX512.lanes} output channels"
             )
         tiles = typical(math.prod(tile_grid(problem, 2)))
-        return check_auxiliary_size(self.method, 36 * max(tiles, conv.k) * max(conv.k, conv.n))
+        return check_auxiliary_size(self.method, 36 * max(tiles, k) * max(k, conv.n))
 
     def is_preferred(self, problem: Problem, target: Target) -> bool:
         conv = Convolution(problem)
@@ -197,4 +199,4 @@ def _mobile_cycles(problem: Problem, size: int, target: GpuTarget) -> float:
 def _gpu_tile_size(problem: Problem, target: GpuTarget) -> int:
     if not target.local_memory:
         return min((4, 2), key=lambda size: _mobile_cycles(problem, size, target))
-    return 4 if min(map(typical, problem.output.shape[1:3])) > 4 else 2
+    return 4 if min(map(typical, problem.output.shape[-3:-1])) > 4 else 2

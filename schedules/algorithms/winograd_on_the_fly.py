@@ -122,9 +122,9 @@ def _unused(problem: Problem, size: int, m0: int) -> tuple[tuple[int, int], ...]
 
 class OnTheFlyWinograd(winograd.Winograd):
     def check(self, problem: Problem, target: Target | None) -> Declined | None:
-        applies = not isinstance(target, GpuTarget) and dot_for(problem) == FLOAT32
+        applies = not isinstance(target, GpuTarget) and dot_for(problem) == FLOAT32 and Convolution(problem).taps == 9
         return super().check(problem, target) or (
-            None if applies else Declined("it needs float32 arithmetic and a CPU")
+            None if applies else Declined("it needs float32 arithmetic, nine taps and a CPU")
         )
 
     def cpu_configs(self, problem: Problem, size: int, target: CpuTarget) -> list[tuple[float, Config]]:

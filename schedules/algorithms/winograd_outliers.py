@@ -59,25 +59,31 @@ class Detector:
     """Tests one input tile, whose top left pixel is at `corner`."""
 
     def __init__(
-        self, codegen: Codegen, conv: Convolution, size: int, source: Argument, batch: Expr, corner: Sequence[Expr]
+        self,
+        codegen: Codegen,
+        conv: Convolution,
+        size: int,
+        source: Argument,
+        plane: Sequence[Expr],
+        corner: Sequence[Expr],
     ) -> None:
         self._codegen, self._source, self._channels = codegen, source, conv.k
         centres = []
         for axis, start in zip((conv.height, conv.width), corner, strict=True):
             positions = [start + i for i in sorted({2, size - 1})]
             # With padding of 3 or more a window may hold no pixel, and then none can stand for it.
-            has_empty_windows = axis.padding > 2 or axis.highest(0) >= axis.size
+            has_empty_windows = axis.mode == "zeros" and (axis.padding > 2 or axis.highest(0) >= axis.size)
             centres.append(
                 [
                     (
-                        tirx.min(tirx.max(x, 0), axis.size - 1),
+                        tirx.min(tirx.max(axis.folded(x), 0), axis.size - 1),
                         not has_empty_windows or within(x, axis.size, -1, axis.size),
                     )
                     for x in positions
                 ]
             )
         self._centres = [
-            (let(pixel_offset(source.info, batch, y, x), "centre"), all_of(has_row, has_column))
+            (let(pixel_offset(source.info, *plane, y, x), "centre"), all_of(has_row, has_column))
             for (y, has_row), (x, has_column) in itertools.product(*centres)
         ]
         self._energies, self._limit = Array.allocate("energies", len(self._centres)), Array.allocate("limit", 1)
@@ -89,7 +95,7 @@ class Detector:
 
     def _scan(self) -> None:
         """Adds a few more channels to the central pixels' energies. The first few nearly always suffice."""
-        step, stride = math.gcd(self._channels, _CHANNELS_IN_A_STEP), self._source.info.strides[3]
+        step, stride = math.gcd(self._channels, _CHANNELS_IN_A_STEP), self._source.info.strides[-1]
         lanes, first = math.gcd(step, self._codegen.lanes), let(self._scanned[0], "first")
         for i, (offset, exists) in enumerate(self._centres):
             offsets = [offset + (first + k) * stride for k in range(0, step, lanes)]
@@ -135,17 +141,20 @@ def recompute_if_marked(
     with when(_is_marked(outputs)):
         direct = Accumulators(outputs.rows, 1, outputs.lanes, block=_BLOCK)
         with loop(conv.k * conv.taps, "term") as term:
-            k, r, s = (let(digit) for digit in unravel(term, (conv.k, 3, 3)))
-            offset = column // panel * weights.info.strides[1] + ((3 * r + s) * conv.k + k) * panel + column % panel
-            vector = let(codegen.load(weights, offset, outputs.lanes), "w")
+            k, tap = (let(digit) for digit in unravel(term, (conv.k, conv.taps)))
+            z, r, s = (let(digit) for digit in unravel(tap, (conv.taps // 9, 3, 3)))
+            offset = column // panel * weights.info.strides[1] + (tap * conv.k + k) * panel + column % panel
+            vector, (plane, has_plane) = let(codegen.load(weights, offset, outputs.lanes), "w"), conv.plane(batch, z)
             side, y, x = range(math.isqrt(outputs.rows)), conv.height.source(top, r), conv.width.source(left, s)
             has_row, has_column = (
-                [let(all_of(start + i >= 0, start + i < axis.size)) for i in side]
+                [axis.mode != "zeros" or let(all_of(has_plane, start + i >= 0, start + i < axis.size)) for i in side]
                 for start, axis in ((y, conv.height), (x, conv.width))
             )
-            starts = [let(pixel_offset(source.info, batch, y + i, x) + k * conv.k_stride, "start") for i in side]
+            starts = [
+                let(pixel_offset(source.info, *plane, conv.height.folded(y + i)) + k * conv.k_stride) for i in side
+            ]
             for m, (i, j) in enumerate(itertools.product(side, repeat=2)):
-                pixel = codegen.load(source, starts[i] + j * source.info.strides[2], 1)
+                pixel = codegen.load(source, starts[i] + conv.width.folded(x + j) * source.info.strides[-2], 1)
                 direct.accumulate(m, guarded(all_of(has_row[i], has_column[j]), pixel), [vector])
             direct.end_step(term)
         direct.finish()

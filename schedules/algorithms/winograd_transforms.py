@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from tvm import tirx
 
@@ -18,7 +19,7 @@ from tvm_acl_fusion.schedules.algorithms.winograd_arithmetic import (
 )
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter
 from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, MultiplyAdd, let, when
-from tvm_acl_fusion.schedules.codegen.contraction import Convolution, pixel_offset
+from tvm_acl_fusion.schedules.codegen.contraction import Axis, Convolution, pixel_offset
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, adjacent, all_of, ceil_div, filled, guarded, unravel, within
 from tvm_acl_fusion.schedules.codegen.intrinsics import opaque
 from tvm_acl_fusion.schedules.codegen.k_packing import is_integer
@@ -30,8 +31,9 @@ from tvm_acl_fusion.schedules.ops.targets import CACHE_LINE
 
 
 def tile_grid(problem: Problem, size: int) -> tuple[Size, Size, Size]:
-    batch, height, width, _ = problem.output.shape
-    return batch, ceil_div(height, size), ceil_div(width, size)
+    """Each plane of a 3-D output counts as an image."""
+    *images, height, width, _ = problem.output.shape
+    return math.prod(images), ceil_div(height, size), ceil_div(width, size)
 
 
 def _last(outputs: Size, size: int) -> int:
@@ -42,7 +44,7 @@ def _last(outputs: Size, size: int) -> int:
 
 def unused_points(problem: Problem, size: int) -> frozenset[tuple[int, int]]:
     """The (point, tile) pairs that only outputs past the image's edge need. The last output alone needs ∞."""
-    grid, (_, height, width, _) = tile_grid(problem, size), problem.output.shape
+    grid, (*_, height, width, _) = tile_grid(problem, size), problem.output.shape
     if is_symbolic(*grid):
         return frozenset()
     side = range(size + 2)
@@ -54,6 +56,11 @@ def unused_points(problem: Problem, size: int) -> frozenset[tuple[int, int]]:
     )
 
 
+def summed_channels(weights: TensorInfo) -> int:
+    """The taps along the depth of a 3-D conv are not transformed, and count as more input channels."""
+    return math.prod(weights.shape[1:-3]) * int(weights.shape[-1])
+
+
 def batched_gemm(problem: Problem, size: int, tiles: Size | None = None, padded: bool = False) -> Problem:
     """The GEMM between the transforms, with one matrix for each point of a tile, for all tiles or for so many.
 
@@ -62,7 +69,7 @@ def batched_gemm(problem: Problem, size: int, tiles: Size | None = None, padded:
     """
     points, tiles = (size + 2) ** 2, tiles or math.prod(tile_grid(problem, size))
     numbers = arithmetic_for(problem, size)
-    k, n = problem.inputs[0].shape[3] // numbers.pack, problem.output.shape[3]
+    k, n = summed_channels(problem.inputs[1]) // numbers.pack, problem.output.shape[-1]
 
     def transformed(width: int) -> TensorInfo:
         view = ChannelView(0, (ceil_div(width, CACHE_LINE) | 1) * CACHE_LINE) if padded else None
@@ -96,14 +103,18 @@ def winograd_weights(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, w
     """Writes (point, panel, K, column), which are the packed weights of the batched GEMM."""
     (packed,), size = writer.outputs, kernel.config
     numbers, (_, panels, padded_k, width) = arithmetic(packed.info.dtype, size), packed.info.shape
-    (outputs, _, _, channels), strides, pack = weights.info.shape, weights.info.strides, numbers.pack
+    (outputs, *_, inputs), strides, pack = weights.info.shape, weights.info.strides, numbers.pack
+    channels = summed_channels(weights.info)
     with wrapping_definitions(codegen, numbers.is_exact):
         for row, column, lanes, _ in codegen.holding((size + 2) ** 2).points(panels * padded_k, [width]):
             panel, word = unravel(row, (panels, padded_k))
             values = adjacent(tirx.convert((panel * width + column) * pack), lanes * pack)
             n, k = tirx.min(values // pack, outputs - 1), word if pack == 1 else word * pack + values % pack
             exists = padded_k * pack == channels or k < channels
-            offsets = [[pixel_offset(weights.info, 0, r, s) + k * strides[3] for s in range(3)] for r in range(3)]
+            first = k * strides[-1] if channels == inputs else k // inputs * strides[1] + k % inputs * strides[-1]
+            offsets = [
+                [weights.info.offset + first + r * strides[-3] + s * strides[-2] for s in range(3)] for r in range(3)
+            ]
             stored = [[weights[n * strides[0] + offset] for offset in line] for line in offsets]
             elements = [
                 [guarded(exists, numbers.read_weights(x, weights.info, codegen.math)) for x in line] for line in stored
@@ -123,38 +134,47 @@ def emit_input_transform(
     axes, numbers = (conv.height, conv.width), arithmetic_for(problem, size)
 
     def read(offset: Expr, words: int) -> Expr:
-        return numbers.read(codegen.fetch(source, offset, words * numbers.pack, image.strides[3]), image, codegen.math)
+        return numbers.read(codegen.fetch(source, offset, words * numbers.pack, image.strides[-1]), image, codegen.math)
 
-    def pixels(origin: Expr, exist: Sequence[Sequence[Expr]], lanes: int, energies: list[Expr]) -> Iterator[list[Expr]]:
+    def pixels(origin: Expr, places: Sequence[Sequence[Any]], lanes: int, energies: list[Expr]) -> Iterator[list[Expr]]:
         """Loads the rows one by one, as the transform takes them."""
-        for i in side:
-            offsets = [origin + i * image.strides[1] + j * image.strides[2] for j in side]
-            line = [let(guarded(all_of(exist[0][i], exist[1][j]), read(offsets[j], lanes))) for j in side]
+        for has_row, down in places[0]:
+            line = [
+                let(guarded(all_of(has_row, has_column), read(origin + down + across, lanes)))
+                for has_column, across in places[1]
+            ]
             if not numbers.is_exact:
                 energies.append(outliers.energy(line, codegen.math))
             yield line
 
-    threads = codegen.computing_in(numbers.dtype).holding(len(side) ** 2)
-    for row, columns in threads.rows(tiles.info.shape[1], tiles.info.shape[2]):
+    def place(axis: Axis, stride: Size, start: Expr, has_plane: Expr, i: int) -> tuple[Expr, Expr]:
+        """Whether a tile's i-th row or column exists, and its distance from the corner."""
+        if axis.mode != "zeros":
+            return True, let((axis.folded(start + i) - start) * stride)
+        highest = axis.highest(0) - _last(axis.outputs, size) + i
+        return let(all_of(has_plane, within(start + i, axis.size, i - axis.padding, highest))), i * stride
+
+    threads, words = codegen.computing_in(numbers.dtype).holding(len(side) ** 2), conv.k // numbers.pack
+    counts = tiles.info.shape[1], tiles.info.shape[2] // words
+    for item, columns in threads.rows(math.prod(counts), words):
+        row, tap = unravel(item, counts)
         batch, *cells = unravel(first + row, grid)
+        plane, has_plane = conv.plane(batch, tap)
         corner = [let(cell * size - axis.padding) for cell, axis in zip(cells, axes, strict=True)]
-        exist = [
-            [
-                let(within(start + i, axis.size, i - axis.padding, axis.highest(0) - _last(axis.outputs, size) + i))
-                for i in side
-            ]
-            for start, axis in zip(corner, axes, strict=True)
+        places = [
+            [place(*own, i) for i in side]
+            for own in zip(axes, image.strides[-3:], corner, (has_plane, True), strict=False)
         ]
-        detector = None if numbers.is_exact else outliers.Detector(codegen, conv, size, source, batch, corner)
+        detector = None if numbers.is_exact else outliers.Detector(codegen, conv, size, source, plane, corner)
         for column, lanes in columns:
-            origin = let(pixel_offset(image, batch, *corner) + column * (numbers.pack * image.strides[3]), "origin")
+            origin = let(pixel_offset(image, *plane, *corner) + column * (numbers.pack * image.strides[-1]), "origin")
             energies: list[Expr] = []
-            combine = numbers.combiner(numbers.inputs, codegen.math)
-            for i, j, value in _transform(numbers.inputs, pixels(origin, exist, lanes, energies), combine, codegen):
-                codegen.store(tiles, point_offset(tiles, i * len(side) + j, row) + column, numbers.k_packed(value))
+            combine, k = numbers.combiner(numbers.inputs, codegen.math), tap * words + column
+            for i, j, value in _transform(numbers.inputs, pixels(origin, places, lanes, energies), combine, codegen):
+                codegen.store(tiles, point_offset(tiles, i * len(side) + j, row) + k, numbers.k_packed(value))
             if detector:
                 with when(tirx.Not(opaque(detector.is_safe(energies)))):
-                    codegen.store(tiles, point_offset(tiles, 0, row) + column, filled(math.nan, lanes, numbers.dtype))
+                    codegen.store(tiles, point_offset(tiles, 0, row) + k, filled(math.nan, lanes, numbers.dtype))
 
 
 def emit_output_transform(
@@ -167,7 +187,7 @@ def emit_output_transform(
     first: Expr = 0,
 ) -> None:
     """`products` holds the tiles from `first` on. In floats, tiles with outliers are recomputed from the other two."""
-    codegen, (_, height, width, channels) = writer.codegen, problem.output.shape
+    codegen, (*_, height, width, channels) = writer.codegen, problem.output.shape
     grid, side, numbers = tile_grid(problem, size), range(size + 2), arithmetic_for(problem, size)
     threads = codegen.computing_in(numbers.dtype).holding(len(side) ** 2)
     for row, column, lanes, _ in threads.points(products.info.shape[1], [channels]):

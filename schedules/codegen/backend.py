@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from tvm import tirx
 
-from tvm_acl_fusion.schedules.codegen.builder import Argument, MultiplyAdd
+from tvm_acl_fusion.schedules.codegen.builder import Argument, MultiplyAdd, let
 from tvm_acl_fusion.schedules.codegen.contraction import Axis, Contraction, broadcast_strides, pixel_offset
 from tvm_acl_fusion.schedules.codegen.conversion import widen
 from tvm_acl_fusion.schedules.codegen.epilogue import is_addend, suits_halves, without_bias
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, offset_in_runs, offset_of
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, offset_in_runs, offset_of
 from tvm_acl_fusion.schedules.codegen.math import Math, convert
+from tvm_acl_fusion.schedules.codegen.teams import Team, Vector
 from tvm_acl_fusion.schedules.ops import Declined, Epilogue, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size
 from tvm_acl_fusion.schedules.ops.dots import Dot
@@ -36,6 +37,13 @@ class Span(NamedTuple):
     length: int
     reads: Callable[[int], Expr]  # whether the input pixel at this distance from the span's first is in the image
     writes: Callable[[int], Expr]  # whether this pixel of the span is in the output
+
+    def pixel(self, width: Axis, distance: Expr) -> tuple[Expr, Expr]:
+        """As `reads`, and the distance of the pixel to read there, which differs in reflect and edge padding."""
+        if (exists := self.reads(distance)) is True or width.mode == "zeros":
+            return exists, distance
+        first = width.source(self.start, 0)
+        return True, width.folded(first + distance) - first
 
 
 class GemmOperands(NamedTuple):
@@ -65,6 +73,12 @@ class Codegen(ABC):
         """Loads values as `fetch` does, and widens them to the compute type."""
         return widen(self.fetch(tensor, offset, lanes, stride), tensor.info, self.math)
 
+    def row_reader(self, tensor: Argument, row: Expr) -> Vector:
+        """`row` is the flat index over all axes but the last, which must have one stride."""
+        layout = tensor.info.layout
+        ((_, stride),), start = layout.columns, let(layout.offset + offset_in_runs(row, layout.rows), "start")
+        return lambda column, lanes: self.load(tensor, start + column * stride, lanes, stride)
+
     def load_addend(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
         """As `load`, for values that an FMA overwrites."""
         return self.load(tensor, offset, lanes, stride)
@@ -77,12 +91,16 @@ class Codegen(ABC):
     def scatter(self, tensor: Argument, start: Expr, column: Expr, value: Expr) -> None:
         """As `store`, for a tensor with a scatter. `start` is the offset of the row."""
 
-    def source_offset(self, source: TensorInfo, batch: Expr, y: Expr, x: Expr) -> Expr:
+    def source_offset(self, source: TensorInfo, *index: Expr) -> Expr:
         """The offset of a pixel that a window reads."""
-        return pixel_offset(source, batch, y, x)
+        return pixel_offset(source, *index)
 
     def computing_in(self, dtype: str) -> "Codegen":
         """A code generator whose loops yield whole vectors of this type."""
+        return self
+
+    def widened(self, vectors: int) -> "Codegen":
+        """A code generator whose loops yield several vectors as one, where that hides the latency of a serial sum."""
         return self
 
     def initial_sums(self, bias: Argument, column: Expr, lanes: int, dtype: str) -> Callable[[int, int], Expr]:
@@ -124,13 +142,29 @@ class Codegen(ABC):
     def window_rows(self, height: Axis, output_y: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
         """Emits a loop over a window's rows: the kernel's row, the input's row, and whether that is in the image."""
 
+    def window_lines(self, axes: Sequence[Axis], output: Sequence[Expr]) -> Iterator[tuple[Expr, list[Expr], Expr]]:
+        """As `window_rows`, over all these axes. `output` and the yielded positions start with the batch."""
+        if not axes:
+            yield 0, [output[0]], True
+            return
+        for outer, index, has_plane in self.window_lines(axes[:-1], output[:-1]):
+            for r, y, has_row in self.window_rows(axes[-1], output[-1]):
+                yield outer * axes[-1].kernel + r, [*index, axes[-1].folded(y)], all_of(has_plane, has_row)
+
+    @abstractmethod
+    def teams(self, count: Size, width: Size, cooperate: bool = False) -> Iterator[tuple[Expr, Team]]:
+        """Emits a parallel loop over items, each with a team for rows of about this width.
+
+        With `cooperate`, it has several threads wherever barriers allow that.
+        """
+
+    def lanewise(self, function: Callable[..., Expr], *vectors: Expr) -> Expr:
+        """Applies a function of `math` to each lane."""
+        return function(*vectors)
+
     @abstractmethod
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         """Applies the fallback schedule, which suits any function that TE makes, ours or TVM's."""
-
-    @abstractmethod
-    def schedule_rows(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
-        """Schedules a function that reduces each row and then rewrites it."""
 
 
 class EpilogueWriter:

@@ -9,7 +9,7 @@ from tvm import s_tir, te, tirx
 from tvm_acl_fusion.schedules.codegen.conversion import narrow, widen
 from tvm_acl_fusion.schedules.codegen.epilogue import evaluate
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, offset_in_runs
-from tvm_acl_fusion.schedules.codegen.intrinsics import maximum
+from tvm_acl_fusion.schedules.codegen.intrinsics import maximum, minimum
 from tvm_acl_fusion.schedules.codegen.math import Math
 from tvm_acl_fusion.schedules.ops import TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import to_tir
@@ -20,11 +20,12 @@ Element = Callable[..., Expr]  # from an index to the value there
 # TE's own max starts from the lowest finite value, which is wrong where every value is −∞. It also loses NaN.
 # `maximum` tests its first operand for NaN, so the new value goes first, which keeps that test off the critical path.
 _maximum = te.comm_reducer(lambda a, b: maximum(b, a), lambda dtype: tirx.const(-math.inf, dtype), name="maximum")
+_minimum = te.comm_reducer(lambda a, b: minimum(b, a), lambda dtype: tirx.const(math.inf, dtype), name="minimum")
 
 
 def reducer(kind: str) -> tuple[Callable[..., Expr], float]:
     """A TE reduction and its identity element. An average is a sum that is divided later."""
-    return (_maximum, -math.inf) if kind == "max" else (te.sum, 0.0)
+    return {"max": (_maximum, -math.inf), "min": (_minimum, math.inf)}.get(kind, (te.sum, 0.0))
 
 
 class Placeholder:

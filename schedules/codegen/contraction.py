@@ -6,23 +6,25 @@ result[g, m, n] = Σ over tap and k of  input[row(g, m, tap) + k × k_stride] ×
 import copy
 import itertools
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from tvm import tirx
 
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, even_stride, offset_of, unravel, within
-from tvm_acl_fusion.schedules.ops import ConvTranspose2d, Pool2d, TensorInfo
-from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
+from tvm_acl_fusion.schedules.ops import ConvTranspose, Pool, TensorInfo
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, to_tir, typical
 from tvm_acl_fusion.schedules.ops.kernel import Problem
-from tvm_acl_fusion.schedules.ops.operators import GroupedConv2d
+from tvm_acl_fusion.schedules.ops.operators import GroupedConv
 
 
 @dataclass(frozen=True)
 class Axis:
-    """The geometry of a sliding window along the height or the width."""
+    """The geometry of a sliding window along one spatial axis."""
 
     size: Size
     outputs: Size
@@ -31,6 +33,7 @@ class Axis:
     dilation: int
     padding: int
     overhang: int  # the most that a window may reach past the end
+    mode: str = "zeros"  # of the padding
 
     def source(self, output: Expr, tap: Expr) -> Expr:
         return output * self.stride + tap * self.dilation - self.padding
@@ -57,25 +60,33 @@ class Axis:
         return dict(sorted(uses.items()))
 
     def contains(self, source: Expr) -> Expr:
-        """Whether a position from `source` is in the image, and not in the padding."""
-        return within(source, self.size, -self.padding, self.highest(self.kernel - 1))
+        """Whether a position from `source` is in the image, or in padding that repeats the image."""
+        return self.mode != "zeros" or within(source, self.size, -self.padding, self.highest(self.kernel - 1))
+
+    def folded(self, source: Expr) -> Expr:
+        """The pixel that reflect or edge padding has at this position. It is in the image however far out that is."""
+        if self.mode == "zeros":
+            return source
+        source, last = tirx.convert(source), to_tir(self.size - 1)
+        if self.mode == "edge":
+            return tirx.max(tirx.min(source, last), 0)
+        return tirx.max(tirx.min(tirx.max(source, -source), 2 * last - source), 0)
 
 
-def window_axes(problem: Problem) -> tuple[Axis, Axis]:
+def window_axes(problem: Problem) -> tuple[Axis, ...]:
     op = problem.op
-    assert isinstance(op, GroupedConv2d | ConvTranspose2d | Pool2d)
-    kernel = op.kernel if isinstance(op, Pool2d) else problem.inputs[1].shape[1:3]
-    sizes, outputs, window = problem.inputs[0].shape[1:3], problem.output.shape[1:3], op.window
-    rounds_up = isinstance(op, Pool2d) and op.ceil_mode
-    overhangs = [
-        after + rounds_up * (stride - 1) for after, stride in zip(window.padding[2:], window.stride, strict=True)
-    ]
-    height, width = map(Axis, sizes, outputs, kernel, window.stride, window.dilation, window.padding, overhangs)
-    return height, width
+    assert isinstance(op, GroupedConv | ConvTranspose | Pool)
+    kernel = op.kernel if isinstance(op, Pool) else problem.inputs[1].shape[1:-1]
+    sizes, outputs, window = problem.inputs[0].shape[1:-1], problem.output.shape[1:-1], op.window
+    rounds_up, ends = isinstance(op, Pool) and op.ceil_mode, window.padding[window.rank :]
+    overhangs = [after + rounds_up * (stride - 1) for after, stride in zip(ends, window.stride, strict=True)]
+    columns = sizes, outputs, kernel, window.stride, window.dilation, window.padding, overhangs
+    return tuple(map(partial(Axis, mode=window.mode), *columns))
 
 
-def pixel_offset(image: TensorInfo, batch: Expr, y: Expr, x: Expr) -> Expr:
-    return image.offset + batch * image.strides[0] + y * image.strides[1] + x * image.strides[2]
+def pixel_offset(image: TensorInfo, *index: Expr) -> Expr:
+    """`index` is the batch and then the spatial coordinates. Those that it leaves out are 0."""
+    return sum((i * stride for i, stride in zip(index, image.strides, strict=False)), image.offset)
 
 
 def is_aligned(tensor: TensorInfo, lanes: int) -> bool:
@@ -135,26 +146,38 @@ class Convolution(Contraction):
     """Rows are output pixels, and taps are positions in the kernel."""
 
     def __init__(self, problem: Problem) -> None:
-        assert isinstance(problem.op, GroupedConv2d)
+        assert isinstance(problem.op, GroupedConv)
         self.source, weights = problem.inputs
-        self.height, self.width = window_axes(problem)
-        self.pixels = problem.output.shape[:3]
+        self.axes = window_axes(problem)
+        self.height, self.width = self.axes[-2:]
+        self.pixels = problem.output.shape[:-1]
         self.groups, self.m = problem.op.groups, math.prod(self.pixels)
-        self.n, self.k = weights.shape[0] // self.groups, weights.shape[3]
-        self.taps = self.height.kernel * self.width.kernel
+        self.n, self.k = weights.shape[0] // self.groups, weights.shape[-1]
+        self.kernel = weights.shape[1:-1]
+        self.taps = math.prod(self.kernel)
         self.is_pointwise = self.taps == 1 and not any(problem.op.window.padding)
-        batch, y, x = self.source.strides[:3]
-        self._pixel_strides = (batch, y * self.height.stride, x * self.width.stride)
+        self.is_plain_2d = problem.op.window.rank == 2 and problem.op.window.mode == "zeros"
+        self._pixel_strides = tuple(map(operator.mul, self.source.strides, (1, *problem.op.window.stride)))
 
     @property
     def row_stride(self) -> Size | None:
         return even_stride(self.pixels, self._pixel_strides) if self.is_pointwise else None
 
     def pixel(self, m: Expr, tap: Expr) -> tuple[list[Expr], Expr]:
-        batch, output_y, output_x = unravel(m, self.pixels)
-        y = self.height.source(output_y, tap // self.width.kernel)
-        x = self.width.source(output_x, tap % self.width.kernel)
-        return [batch, y, x], all_of(self.height.contains(y), self.width.contains(x))
+        batch, *outputs = unravel(m, self.pixels)
+        sources = list(map(Axis.source, self.axes, outputs, unravel(tap, self.kernel)))
+        return [batch, *map(Axis.folded, self.axes, sources)], all_of(*map(Axis.contains, self.axes, sources))
+
+    def plane(self, image: Expr, tap: Expr) -> tuple[list[Expr], Expr]:
+        """The input's plane that a tap along the depth reads for one of the output's planes, and whether it exists.
+
+        If it does not, the index is that of the nearest plane.
+        """
+        if len(self.axes) == 2:
+            return [image], True
+        (batch, output), depth = unravel(image, self.pixels[:2]), self.axes[0]
+        z = tirx.convert(depth.source(output, tap))
+        return [batch, tirx.max(tirx.min(depth.folded(z), to_tir(depth.size - 1)), 0)], depth.contains(z)
 
     def group_offset(self, g: Expr) -> Expr:
         return g * (self.k * self.k_stride)
@@ -166,7 +189,7 @@ class Convolution(Contraction):
         return pixel_offset(self.source, *index) + self.group_offset(g), exists
 
     def weight(self, g: Expr, tap: Expr, k: Expr, n: Expr) -> tuple[list[Expr], Expr]:
-        return [g * self.n + n, tap // self.width.kernel, tap % self.width.kernel, k], True
+        return [g * self.n + n, *unravel(tap, self.kernel), k], True
 
 
 class Im2colConvolution(Contraction):
@@ -192,14 +215,14 @@ class TransposedConvolution(Contraction):
     """Output pixels that are equal modulo the stride (a phase) use the same taps, so each phase is a group."""
 
     def __init__(self, problem: Problem) -> None:
-        assert isinstance(problem.op, ConvTranspose2d)
+        assert isinstance(problem.op, ConvTranspose)
         self.source, weights = problem.inputs
         self.axes = window_axes(problem)
         self.group_sizes = (problem.op.groups, *(axis.stride for axis in self.axes))
         self.row_sizes = (self.source.shape[0], *(ceil_div(axis.outputs, axis.stride) for axis in self.axes))
         self.tap_sizes = [ceil_div((axis.kernel - 1) * axis.dilation + 1, axis.stride) for axis in self.axes]
         self.groups, self.m, self.taps = map(math.prod, (self.group_sizes, self.row_sizes, self.tap_sizes))
-        self.k, self.n = weights.shape[0] // problem.op.groups, weights.shape[3]
+        self.k, self.n = weights.shape[0] // problem.op.groups, weights.shape[-1]
 
     def _kernel_position(self, g: Expr, tap: Expr) -> tuple[list[Expr], Expr]:
         index, conditions = [], []
@@ -269,6 +292,6 @@ def broadcast_strides(tensor: TensorInfo, rank: int) -> list[Size]:
 
 
 def contraction_of(problem: Problem) -> Contraction:
-    if isinstance(problem.op, GroupedConv2d):
+    if isinstance(problem.op, GroupedConv):
         return Convolution(problem)
-    return TransposedConvolution(problem) if isinstance(problem.op, ConvTranspose2d) else MatrixProduct(problem)
+    return TransposedConvolution(problem) if isinstance(problem.op, ConvTranspose) else MatrixProduct(problem)

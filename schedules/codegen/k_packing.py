@@ -12,7 +12,7 @@ from dataclasses import replace
 from tvm_acl_fusion.schedules.codegen.builder import LONGEST_PLAIN_DOT
 from tvm_acl_fusion.schedules.codegen.contraction import contraction_of
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div
-from tvm_acl_fusion.schedules.ops import ChannelView, Conv2d, ConvTranspose2d, Quantization, TensorInfo
+from tvm_acl_fusion.schedules.ops import ChannelView, Conv, ConvTranspose, Quantization, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import is_at_least, is_symbolic
 from tvm_acl_fusion.schedules.ops.dots import (
     BF16,
@@ -147,6 +147,6 @@ def k_packed(problem: Problem, dot: Dot) -> Problem:
         view = source.view and ChannelView(source.view.offset // dot.pack, source.view.stride // dot.pack)
         packed = replace(packed, order=source.order, view=view)
     shape = list(weights.shape)
-    axis = 3 if isinstance(problem.op, Conv2d) else 0 if isinstance(problem.op, ConvTranspose2d) else -2
+    axis = -1 if isinstance(problem.op, Conv) else 0 if isinstance(problem.op, ConvTranspose) else -2
     shape[axis] = shape[axis] // k * words
     return replace(problem, inputs=(packed, TensorInfo(tuple(shape), "int32")))

@@ -107,10 +107,3 @@ def move_to_registers(schedule: s_tir.Schedule, block: Expr, loop: Expr, scope: 
     for buffer in range(len(schedule.get(block).writes)):
         schedule.set_scope(block, buffer, scope)
     return _by_kind(schedule, block)
-
-
-def split_rows(schedule: s_tir.Schedule) -> tuple[list[Expr], Expr, Expr]:
-    """For a function that reduces each row and then rewrites it: its reductions, and its row and column loops."""
-    reductions = [block for block in blocks(schedule) if is_reduction(schedule, block)]
-    *outer, columns = schedule.get_loops(blocks(schedule)[-1])
-    return reductions, schedule.fuse(*outer) if outer else schedule.add_unit_loop(columns), columns

@@ -78,6 +78,10 @@ class Math:
     def exp(self, x: Expr) -> Expr:
         return tirx.exp(x)
 
+    def exp_of_negative(self, x: Expr) -> Expr:
+        """For x up to 0. It may flush a subnormal result to 0."""
+        return self.exp(x)
+
     def erf(self, x: Expr) -> Expr:
         return tirx.erf(x)
 
@@ -207,11 +211,16 @@ class PolynomialMath(Math):
 
     def sigmoid(self, x: Expr) -> Expr:
         """By far the most common, so it takes a shorter way: 1 / (1 + 2ⁿ 2ʳ), in 13 operations."""
-        x = self.let(self.clamp(x, -89.0, 20.0))
-        shifted = self.let(x * -_LOG2_E + (ROUNDER + 127))  # its low bits are the exponent field of 2ⁿ
-        rest = self.let(x * -_LOG2_E + self.let((ROUNDER + 127) - shifted))
-        scale = self.from_bits(self.to_bits(shifted) << 23)
-        return 1.0 / (_polynomial(rest, _EXP2) * scale + 1.0)
+        return 1.0 / (self._exp2(self.let(self.clamp(x, -89.0, 20.0)), -_LOG2_E) + 1.0)
+
+    def exp_of_negative(self, x: Expr) -> Expr:
+        return self._exp2(self.let(select(x < -88.0, -88.0, x)), _LOG2_E)
+
+    def _exp2(self, x: Expr, factor: float) -> Expr:
+        """2 to the power of x × factor, which must round to between −127, which gives 0, and 128."""
+        shifted = self.let(x * factor + (ROUNDER + 127))  # its low bits are the exponent field of 2ⁿ
+        rest = self.let(x * factor + self.let((ROUNDER + 127) - shifted))
+        return _polynomial(rest, _EXP2) * self.from_bits(self.to_bits(shifted) << 23)
 
     def tanh(self, x: Expr) -> Expr:
         n, q = self._split_exp(self.let(x * 2.0), -20.0, 20.0)

@@ -23,8 +23,10 @@ from tvm_acl_fusion.schedules.codegen.indexing import (
     unravel,
 )
 from tvm_acl_fusion.schedules.codegen.math import PolynomialMath
+from tvm_acl_fusion.schedules.codegen.teams import Team
 from tvm_acl_fusion.schedules.cpu import dot_intrinsics, fallback, neon
 from tvm_acl_fusion.schedules.cpu.rows import Band, row_spans, vectors, window_rows
+from tvm_acl_fusion.schedules.cpu.teams import VectorTeam
 from tvm_acl_fusion.schedules.ops import Epilogue, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size, is_at_least, to_tir
 from tvm_acl_fusion.schedules.ops.dots import BF16, Dot
@@ -71,14 +73,20 @@ class CpuCodegen(Codegen):
                 first[0], end[0] = tirx.min(first[0], item), tirx.convert(item + 1)
             yield first, let(end[0], "end")
 
-    def source_offset(self, source: TensorInfo, batch: Expr, y: Expr, x: Expr) -> Expr:
+    def source_offset(self, source: TensorInfo, *index: Expr) -> Expr:
         if self.band and self.band.ring:
-            batch, y = 0, tirx.truncmod(tirx.convert(batch * source.shape[1] + y), self.band.ring)
-        return super().source_offset(source, batch, y, x)
+            batch, y, x = index
+            index = 0, tirx.truncmod(tirx.convert(batch * source.shape[1] + y), self.band.ring), x
+        return super().source_offset(source, *index)
 
     def computing_in(self, dtype: str) -> "CpuCodegen":
         inner = copy.copy(self)
         inner.lanes = self.target.lanes * (2 if dtype == "float16" else 1)
+        return inner
+
+    def widened(self, vectors: int) -> "CpuCodegen":
+        inner = copy.copy(self)
+        inner.lanes = self.target.lanes * vectors
         return inner
 
     def fetch(self, tensor: Argument, offset: Expr, lanes: int, stride: int = 1) -> Expr:
@@ -160,5 +168,6 @@ class CpuCodegen(Codegen):
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return fallback.schedule(function, self.target)
 
-    def schedule_rows(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
-        return fallback.schedule_rows(function, self.target)
+    def teams(self, count: Size, width: Size, cooperate: bool = False) -> Iterator[tuple[Expr, Team]]:
+        with loop(count, "item", parallel=self.parallel) as item:
+            yield item, VectorTeam(self.math, self.lanes, cooperate and self.parallel and count == 1)

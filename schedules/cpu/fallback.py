@@ -6,7 +6,6 @@ parallel for outer axes:
         store it
 """
 
-import tvm_ffi
 from tvm import s_tir, tirx
 
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, divisors
@@ -17,14 +16,12 @@ from tvm_acl_fusion.schedules.codegen.loop_nests import (
     move_to_registers,
     size_of,
     split_into_loop_nests,
-    split_rows,
 )
-from tvm_acl_fusion.schedules.ops.dims import Size, is_at_least, is_symbolic, known_divisor
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, known_divisor
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget
 
 _STACK = "global"  # on a CPU, TVM puts small buffers of this scope on the stack, and "local" ones on the heap
 _PARALLEL_WORK = 1 << 14  # elements below which waking the other threads costs more than it saves
-_LONG_ROW = 4  # vectors, beside which a scalar tail costs less than shorter vectors would
 _PARALLEL_ITEMS = 48  # enough to share out evenly; fusing more loops only adds divisions
 
 
@@ -77,35 +74,3 @@ def schedule(function: tirx.PrimFunc, target: CpuTarget) -> tirx.PrimFunc:
     for nest in split_into_loop_nests(schedule):
         _schedule_nest(schedule, nest, target)
     return schedule.mod["main"]
-
-
-def schedule_rows(function: tirx.PrimFunc, target: CpuTarget) -> tirx.PrimFunc:
-    """Each reduction keeps a vector of partial results, and the row stays in cache between the passes."""
-    schedule = s_tir.Schedule(function)
-    reductions, rows, columns = split_rows(schedule)
-    width = size_of(schedule, columns)
-    length = _vector_length(width, target, vectors=1)
-    length = target.lanes if is_at_least(width, _LONG_ROW * target.lanes) else length
-    accumulators = []
-    for block in reversed(reductions):
-        partial = schedule.rfactor(schedule.split(schedule.get_loops(block)[-1], [None, length])[1], -1)
-        move_to_registers(schedule, block, rows, _STACK)
-        accumulators.append((partial, *move_to_registers(schedule, partial, rows, _STACK)))
-    if extent(schedule, rows, columns) >= _PARALLEL_WORK:
-        schedule.parallel(rows)
-    _vectorize(schedule, schedule.split(columns, [None, length])[1])
-    for accumulator in accumulators:
-        _accumulate(schedule, *accumulator)
-    return _with_bounds_checks(schedule.mod["main"], width, length) if width % length else schedule.mod["main"]
-
-
-def _with_bounds_checks(function: tirx.PrimFunc, width: Size, length: int) -> tirx.PrimFunc:
-    """`compute_at` drops the check on the last, ragged vector of an `rfactor` block."""
-
-    def checked(realize: s_tir.SBlockRealize) -> s_tir.SBlockRealize:
-        if not realize.block.name_hint.endswith("_rf_update"):
-            return realize
-        lane, *_, vector = realize.iter_values
-        return s_tir.SBlockRealize(realize.iter_values, vector * length + lane < width, realize.block)
-
-    return function.with_body(tvm_ffi.structural_map(function.body, (s_tir.SBlockRealize, checked)))

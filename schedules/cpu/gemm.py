@@ -49,7 +49,7 @@ from tvm_acl_fusion.schedules.cpu import neon
 from tvm_acl_fusion.schedules.cpu.backend import CpuCodegen
 from tvm_acl_fusion.schedules.cpu.gemm_source import HELPERS, Reader, Source
 from tvm_acl_fusion.schedules.cpu.micro_kernels import Initial, micro_kernel
-from tvm_acl_fusion.schedules.cpu.rows import Band, vectors, window_rows
+from tvm_acl_fusion.schedules.cpu.rows import Band, vectors
 from tvm_acl_fusion.schedules.ops import Declined, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size, is_at_least, is_symbolic, known_divisor, typical
 from tvm_acl_fusion.schedules.ops.dots import FLOAT16, FLOAT32, Dot
@@ -168,20 +168,21 @@ class _LoopNest:
 
     def _tiles_within_image_rows(self, conv: Convolution) -> None:
         """A tile is m0 pixels of one output row, read at fixed distances from one pointer. Padding is skipped."""
-        height, width = conv.height, conv.width
+        width = conv.width
         # Where adjacent taps read adjacent memory, one vector of a row may hold several.
-        merges_taps = self.codegen.target.is_neon and conv.source.strides[2:] == (conv.k, 1) and width.dilation == 1
-        first_row, rows, _ = self.codegen.band or Band(0, conv.pixels[0] * height.outputs)
+        is_contiguous = conv.source.strides[-2:] == (conv.k, 1) and width.dilation == 1 and width.mode == "zeros"
+        merges_taps = self.codegen.target.is_neon and is_contiguous
+        first_row, rows, _ = self.codegen.band or Band(0, math.prod(conv.pixels[:-1]))
         for work in self._parallel_tiles(rows):
-            batch, output_y = unravel(first_row + work.tile, conv.pixels[:2])
-            for span, locate in self.source.spans(conv, work.group, batch, self.config.m0):
+            output = unravel(first_row + work.tile, conv.pixels[:-1])
+            for span, locate in self.source.spans(conv, work.group, self.config.m0):
                 pixels_by_tap = [
                     [m for m in range(span.length) if span.reads(m * width.stride + s * width.dilation)]
                     for s in range(width.kernel)
                 ]
-                tile = self._tile(span.length, work, self._compensation_of_taps(conv, work, output_y, pixels_by_tap))
-                for r, y in window_rows(height, output_y):
-                    first_tap, reader = 0, locate(y)
+                tile = self._tile(span.length, work, self._compensation_of_taps(conv, work, output, pixels_by_tap))
+                for r, line, _ in self.codegen.window_lines(conv.axes[:-1], output):
+                    first_tap, reader = 0, locate(line)
                     for pixels, run_of_taps in groupby(pixels_by_tap):
                         taps = len(list(run_of_taps))
                         count, length = (1, taps * conv.k) if merges_taps else (taps, conv.k)
@@ -196,7 +197,7 @@ class _LoopNest:
                 self._finish(tile, work, [first + m for m in range(span.length)], span.writes)
 
     def _compensation_of_taps(
-        self, conv: Convolution, work: _Work, output_y: Expr, pixels_by_tap: Sequence[Sequence[int]]
+        self, conv: Convolution, work: _Work, output: Sequence[Expr], pixels_by_tap: Sequence[Sequence[int]]
     ) -> Initial | None:
         """Adds up the compensation of the taps that each pixel reads. Pixels that read the same taps share the sum."""
         if not (compensation := self.operands.compensation):
@@ -207,7 +208,7 @@ class _LoopNest:
 
         kinds = list(dict.fromkeys(map(taps_of, range(self.config.m0))))
         sums = Accumulators(len(kinds), ceil_div(work.width, self.lanes), self.lanes, MultiplyAdd("int32"))
-        for r, _ in window_rows(conv.height, output_y):
+        for r, *_ in self.codegen.window_lines(conv.axes[:-1], output):
             for (kind, taps), v in product(enumerate(kinds), range(sums.vectors)):
                 rows = [work.group * conv.taps + r * conv.width.kernel + s for s in taps]
                 offsets = [row * compensation.info.shape[1] + work.column + v * self.lanes for row in rows]

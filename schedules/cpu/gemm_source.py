@@ -1,6 +1,6 @@
 """How the CPU's GEMM reads its input: in place, through a row of zeros, or from a padded copy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -42,6 +42,7 @@ define ptr @choose_pointer(i1 %condition, ptr %yes, ptr %no) {
 """
 
 Reader = Callable[[Expr, int], Expr]  # so many values of one row of the input, from the k-th on
+Line = Sequence[Expr]  # a row of an image, by the batch and all its coordinates but the last
 _RowReader = Callable[[Expr], Reader]  # for the pixel at this distance from a span's first
 
 
@@ -62,33 +63,34 @@ class Source:
         row = self._either(exists, source.address(offset), self.operands.zero_row.address(0), self.contraction.k * step)
         return self._row_reader(row, 0, 1 if step == 1 else let(tirx.Select(exists, step, 0)))
 
-    def spans(
-        self, conv: Convolution, group: Expr, batch: Expr, m0: int
-    ) -> Iterator[tuple[Span, Callable[[Expr], _RowReader]]]:
-        """Yields each span of an output row, with a function that prepares to read the input's row y."""
+    def spans(self, conv: Convolution, group: Expr, m0: int) -> Iterator[tuple[Span, Callable[[Line], _RowReader]]]:
+        """Yields each span of an output row, with a function that prepares to read one row of the input."""
+        width, pixel = conv.width, conv.source.strides[-2]
 
-        def start(span: Span, y: Expr) -> Expr:
-            x = conv.width.source(span.start, 0)
-            return let(self.codegen.source_offset(conv.source, batch, y, x) + conv.group_offset(group), "first")
+        def start(span: Span, line: Line) -> Expr:
+            x = width.source(span.start, 0)
+            return let(self.codegen.source_offset(conv.source, *line, x) + conv.group_offset(group), "first")
 
-        def in_place(span: Span, y: Expr) -> _RowReader:
-            first = start(span, y)
-            return lambda distance: self.row(first + distance * conv.source.strides[2])
+        def in_place(span: Span, line: Line) -> _RowReader:
+            first, is_interior = start(span, line), all(map(span.reads, range(width.reach(span.length))))
+            outside = span._replace(reads=lambda _: is_interior)
+            return lambda distance: self.row(first + outside.pixel(width, distance)[1] * pixel)
 
-        def through_a_copy(span: Span, is_interior: Expr, y: Expr) -> _RowReader:
-            return self._padded_row(conv, span, is_interior, start(span, y))
+        def through_a_copy(span: Span, is_interior: Expr, line: Line) -> _RowReader:
+            return self._padded_row(conv, span, is_interior, start(span, line))
 
-        if conv.width.is_symbolic:
-            for span, is_interior in symbolic_spans(conv.width, m0):
+        if width.is_symbolic:
+            for span, is_interior in symbolic_spans(width, m0):
                 yield span._replace(reads=lambda _: True), partial(through_a_copy, span, is_interior)
         else:
-            yield from ((span, partial(in_place, span)) for span in row_spans(conv.width, m0))
+            for span in row_spans(width, m0):
+                yield span if width.mode == "zeros" else span._replace(reads=lambda _: True), partial(in_place, span)
 
     def _padded_row(self, conv: Convolution, span: Span, is_interior: Expr, first: Expr) -> _RowReader:
         """A span at the border of a symbolic width reads a padded copy, so that one micro-kernel serves all spans."""
-        source, (pixel, step), order = self.operands.source, conv.source.strides[2:], conv.source.memory_order
+        source, (pixel, step), order = self.operands.source, conv.source.strides[-2:], conv.source.memory_order
         reach = conv.width.reach(span.length)
-        own_step = step if order.index(3) > order.index(2) else reach * pixel
+        own_step = step if order.index(len(order) - 1) > order.index(len(order) - 2) else reach * pixel
         size = (reach - 1) * pixel + (conv.k - 1) * own_step + 1
         # The copy is written through `row` too, because TVM tells LLVM that two buffers never alias.
         copy = scratch("padded", TensorInfo((size,), source.info.dtype))
@@ -98,9 +100,10 @@ class Source:
         else:
             zero = narrow(filled(0, 1), source.info, self.codegen.math)
         with when(tirx.Not(is_interior)), loop(reach, "pixel") as distance:
-            for is_inside in if_else(span.reads(distance)):
+            exists, own = span.pixel(conv.width, distance)
+            for is_inside in [True] if exists is True else if_else(exists):
                 for k, lanes in vectors(conv.k, self.codegen.lanes if step == 1 else 1):
-                    value = source[adjacent(first + distance * pixel + k * step, lanes)] if is_inside else zero
+                    value = source[adjacent(first + own * pixel + k * step, lanes)] if is_inside else zero
                     row[adjacent(distance * pixel + k * own_step, lanes)] = filled(value, lanes)
         stride = step if step == own_step else let(tirx.Select(is_interior, step, own_step), "stride")
         return lambda distance: self._row_reader(row, distance * pixel, stride)

@@ -1,19 +1,20 @@
 """Loads, stores and thread grids in OpenCL."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from tvm import tirx
 
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, Point, Span
-from tvm_acl_fusion.schedules.codegen.builder import FMA, Argument, Array, MultiplyAdd, let, when
+from tvm_acl_fusion.schedules.codegen.builder import FMA, Argument, Array, MultiplyAdd, let, loop, when
 from tvm_acl_fusion.schedules.codegen.contraction import Axis, Contraction, is_aligned
 from tvm_acl_fusion.schedules.codegen.conversion import narrow
 from tvm_acl_fusion.schedules.codegen.epilogue import evaluate
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, ceil_div, lanes_of, offset_in_runs, unravel, within
 from tvm_acl_fusion.schedules.codegen.math import Math
+from tvm_acl_fusion.schedules.codegen.teams import Team
 from tvm_acl_fusion.schedules.gpu import fallback
 from tvm_acl_fusion.schedules.gpu.opencl import (
     VECTOR,
@@ -24,10 +25,15 @@ from tvm_acl_fusion.schedules.gpu.opencl import (
     store_at,
     work_groups,
 )
+from tvm_acl_fusion.schedules.gpu.teams import ThreadTeam, vector_lanes
 from tvm_acl_fusion.schedules.ops import Epilogue
 from tvm_acl_fusion.schedules.ops.dims import Size, typical
 from tvm_acl_fusion.schedules.ops.dots import Dot
 from tvm_acl_fusion.schedules.ops.targets import GpuTarget
+
+_WARP = 32
+_LONGEST_OWN_ROW = 8  # vectors
+_MOST_UNROLLED_ROWS = 9
 
 
 class GemmBlock(NamedTuple):
@@ -150,13 +156,33 @@ class GpuCodegen(Codegen):
             )
 
     def window_rows(self, height: Axis, output_y: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """Unrolled, with no branch, so that a thread's loads are all in flight at once."""
+        """Unrolled, with no branch, so that a thread's loads are all in flight at once. A tall window is a loop."""
+        if height.kernel > _MOST_UNROLLED_ROWS:
+            with loop(height.kernel, "r") as r:
+                y = let(height.source(output_y, r), "y")
+                with when(height.contains(y)):
+                    yield r, y, True
+            return
         for r in range(height.kernel):
             y = let(height.source(output_y, r), "y")
-            yield r, y, within(y, height.size, height.source(0, r), height.highest(r))
+            yield r, y, height.mode != "zeros" or within(y, height.size, height.source(0, r), height.highest(r))
 
     def schedule(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
         return fallback.schedule(function, self.target)
 
-    def schedule_rows(self, function: tirx.PrimFunc) -> tirx.PrimFunc:
-        return fallback.schedule_rows(function, self.target)
+    def teams(self, count: Size, width: Size, cooperate: bool = False) -> Iterator[tuple[Expr, Team]]:
+        """Where local memory is ordinary memory, a thread keeps a row to itself, unless there are few rows."""
+        vectors = ceil_div(typical(width), vector_lanes(width))
+        has_enough_rows = not self.target.local_memory and typical(count) >= self.target.cores * self.target.work_group
+        if not cooperate and (vectors <= _LONGEST_OWN_ROW or has_enough_rows):
+            with self._threads(count) as index:
+                yield index, ThreadTeam(self.math)
+            return
+        size = self.target.work_group if cooperate else _WARP if vectors <= 4 * _WARP else 4 * _WARP
+        with work_groups(count, size := min(size, self.target.work_group)) as (index, thread):
+            yield index, (team := ThreadTeam(self.math, thread, size))
+            team.finish()
+
+    def lanewise(self, function: Callable[..., Expr], *vectors: Expr) -> Expr:
+        values = list(map(self.math.let, vectors))
+        return pack([function(*(lane(x, i) for x in values)) for i in range(lanes_of(values[0]))])

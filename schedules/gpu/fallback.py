@@ -4,12 +4,10 @@ from tvm import ir, s_tir, tirx
 
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, divisors
 from tvm_acl_fusion.schedules.codegen.loop_nests import (
-    extent,
     is_plain,
     move_to_registers,
     size_of,
     split_into_loop_nests,
-    split_rows,
 )
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, known_divisor, typical
 from tvm_acl_fusion.schedules.ops.targets import GpuTarget
@@ -64,22 +62,4 @@ def schedule(function: tirx.PrimFunc, target: GpuTarget) -> tirx.PrimFunc:
         _bind(schedule, schedule.fuse(*nest.spatial), target)
         for _, reduced in accumulators:
             _unroll(schedule, reduced)
-    return schedule.mod["main"]
-
-
-def schedule_rows(function: tirx.PrimFunc, target: GpuTarget) -> tirx.PrimFunc:
-    """A work-group shares each row where local memory is on the chip. Elsewhere each thread has a row."""
-    schedule = s_tir.Schedule(function)
-    reductions, rows, columns = split_rows(schedule)
-    if not target.local_memory:
-        for block in reversed(reductions):
-            move_to_registers(schedule, block, rows, "local")
-        _bind(schedule, rows, target)
-        return schedule.mod["main"]
-    size = min(target.work_group, _WARP if extent(schedule, columns) <= 8 * _WARP else 4 * _WARP)
-    schedule.bind(rows, "blockIdx.x")
-    for block in reversed(reductions):
-        _, (reduced,) = move_to_registers(schedule, block, rows, "shared")
-        schedule.bind(schedule.split(reduced, [None, size])[1], "threadIdx.x")
-    schedule.bind(schedule.split(columns, [None, size])[1], "threadIdx.x")
     return schedule.mod["main"]

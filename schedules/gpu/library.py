@@ -36,6 +36,20 @@ float round_to_half(float value) {
   return vload_half(0, (const half*)&bits);
 }""",
     "keep_apart": "#define keep_apart(...)",
+    # The value of the thread whose index differs by these bits. Any device can check it, as for `_mma`.
+    "shuffle_xor": """
+float shuffle_xor(__local void* exchange, float value, int mask) {
+#if NVIDIA_SM >= 80
+  asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(value) : "r"(mask));
+#else
+  __local float* shared = exchange;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  shared[get_local_id(0)] = value;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  value = shared[get_local_id(0) ^ mask];
+#endif
+  return value;
+}""",
     "word_of_halves": """
 int word_of_halves(float2 values) {
   int word;

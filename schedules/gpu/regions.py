@@ -173,7 +173,8 @@ class RegionCodegen(GpuCodegen):
         else:
             super()._store(tensor, offset, value)
 
-    def source_offset(self, source: TensorInfo, batch: Expr, y: Expr, x: Expr) -> Expr:
+    def source_offset(self, source: TensorInfo, *index: Expr) -> Expr:
+        _, y, x = index
         if isinstance(self._source, LocalTensor):
             return self._source.pixel_offset(y, x)
         return pixel_offset(source, self.region.image, y, x)

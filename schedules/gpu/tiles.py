@@ -15,7 +15,7 @@ from tvm_acl_fusion.schedules.gpu.gemm import RegisterTile, StagedTile
 from tvm_acl_fusion.schedules.gpu.mobile import tiles as mobile_tiles
 from tvm_acl_fusion.schedules.gpu.mobile.gemm import PointerTile
 from tvm_acl_fusion.schedules.gpu.tensor_cores import StagedTensorCoreTile, TensorCoreTile
-from tvm_acl_fusion.schedules.ops import Conv2d, ConvTranspose2d, Operator, TensorInfo
+from tvm_acl_fusion.schedules.ops import Conv, ConvTranspose, Operator, TensorInfo
 from tvm_acl_fusion.schedules.ops.dots import DOTS, FLOAT16, FLOAT32, TENSOR_CORE_DOTS, Dot
 from tvm_acl_fusion.schedules.ops.targets import GpuTarget
 
@@ -41,7 +41,7 @@ def from_fields(fields: Mapping[str, Any], target: GpuTarget) -> list[RegisterTi
 
 def needs_zero_row(tile: object, op: Operator | None, gemm: Contraction, is_indirect: bool) -> bool:
     """Whether the micro-kernel may find a row of the input in the padding, and then points to a row of zeros."""
-    is_padded = isinstance(op, ConvTranspose2d) or (isinstance(op, Conv2d) and any(op.window.padding))
+    is_padded = isinstance(op, ConvTranspose) or (isinstance(op, Conv) and any(op.window.padding))
     is_found = gemm.row_stride is None and (is_indirect or is_padded)
     return isinstance(tile, PointerTile) and is_found and gemm.k_stride == 1
 

@@ -5,7 +5,7 @@ import functools
 from tvm import tirx
 
 from tvm_acl_fusion.schedules.codegen import intrinsics
-from tvm_acl_fusion.schedules.codegen.builder import Argument, let, loop
+from tvm_acl_fusion.schedules.codegen.builder import Argument, let, loop, run
 from tvm_acl_fusion.schedules.codegen.indexing import Expr
 from tvm_acl_fusion.schedules.host.builder import Variable, host_kernel
 
@@ -68,3 +68,13 @@ def running_total(dtype: str, kind: str, is_exclusive: bool, is_reversed: bool) 
 
     name = f"running_{kind}{'_exclusive' * is_exclusive}{'_reversed' * is_reversed}_{dtype}"
     return host_kernel(name, dict.fromkeys(("source", "result"), f"{dtype} outer n inner"), body)
+
+
+@functools.cache
+def random_words() -> tirx.PrimFunc:
+    """New ones in each run, also after a fork."""
+
+    def body(words: Argument, n: Expr) -> None:
+        run(tirx.call_extern("int32", "getentropy", words.address(0), n.astype("int64") * 4))
+
+    return host_kernel("random_words", {"words": "uint32 n"}, body)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm_acl_fusion.schedules.ops.dims import Dim, typical
 from tvm_acl_fusion.schedules.ops.elementwise import Epilogue, Step
-from tvm_acl_fusion.schedules.ops.operators import Resize
+from tvm_acl_fusion.schedules.ops.operators import Attention, Resize
 from tvm_acl_fusion.schedules.ops.scatter import Scatter
 from tvm_acl_fusion.schedules.ops.targets import Target
 from tvm_acl_fusion.schedules.ops.tensors import ChannelView, Operator, TensorInfo
@@ -60,6 +60,6 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     """Applies `change` to each size, quantisation, literal and other leaf of a description, in a fixed order."""
     if isinstance(value, tuple):
         return tuple(map_leaves(item, change) for item in value)
-    if isinstance(value, Kernel | Problem | Epilogue | Step | TensorInfo | ChannelView | Scatter | Resize):
+    if isinstance(value, Kernel | Problem | Epilogue | Step | TensorInfo | ChannelView | Scatter | Resize | Attention):
         return replace(value, **{x.name: map_leaves(getattr(value, x.name), change) for x in fields(value)})
     return change(value)

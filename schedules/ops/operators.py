@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm_acl_fusion.schedules.ops.dims import Size, is_at_least, is_symbolic
+from tvm_acl_fusion.schedules.ops.elementwise import Step
 from tvm_acl_fusion.schedules.ops.tensors import Declined, Operator, TensorInfo, broadcast
 
-Pair = tuple[int, int]
+_WIDEST_HEAD = 1024
 RESIZE_COORDINATES = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
 
 
@@ -20,10 +21,10 @@ def _check(op: Operator, inputs: Sequence[TensorInfo], ranks: Sequence[int | Non
     return op.check_types(inputs)
 
 
-def _check_conv(op: Operator, inputs: Sequence[TensorInfo]) -> Declined | None:
-    if declined := _check(op, inputs, (4, 4)):
+def _check_conv(op: Operator, inputs: Sequence[TensorInfo], window: "Window") -> Declined | None:
+    if declined := _check(op, inputs, [window.rank + 2] * 2) or window.check():
         return declined
-    is_fixed = not is_symbolic(inputs[0].shape[3], *inputs[1].shape)
+    is_fixed = not is_symbolic(inputs[0].shape[-1], *inputs[1].shape)
     return None if is_fixed else Declined("its channels or its window are not known when compiling")
 
 
@@ -54,11 +55,23 @@ def window_positions(size: Size, span: int, stride: int, before: Size, after: Si
 
 @dataclass(frozen=True)
 class Window:
-    """How a kernel slides over (height, width). `padding` is (top, left, bottom, right)."""
+    """How a kernel slides over (height, width) or (depth, height, width).
 
-    stride: Pair = (1, 1)
-    padding: tuple[int, int, int, int] = (0, 0, 0, 0)
-    dilation: Pair = (1, 1)
+    `padding` has all the starts and then all the ends. Only a conv takes the `mode` reflect or edge.
+    """
+
+    stride: tuple[int, ...] = (1, 1)
+    padding: tuple[int, ...] = (0, 0, 0, 0)
+    dilation: tuple[int, ...] = (1, 1)
+    mode: str = "zeros"
+
+    @classmethod
+    def unit(cls, rank: int) -> "Window":
+        return cls((1,) * rank, (0,) * 2 * rank, (1,) * rank)
+
+    @property
+    def rank(self) -> int:
+        return len(self.stride)
 
     def check(self) -> Declined | None:
         if min(*self.stride, *self.dilation) < 1 or min(self.padding) < 0:
@@ -68,68 +81,76 @@ class Window:
     def span(self, axis: int, kernel: int) -> int:
         return (kernel - 1) * self.dilation[axis] + 1
 
-    def positions(self, axis: int, size: Size, kernel: int, ceil_mode: bool = False) -> Size:
-        """The output's size along `axis`."""
-        before, after = self.padding[axis::2]
-        return window_positions(size, self.span(axis, kernel), self.stride[axis], before, after, ceil_mode)
+    def positions(self, image: Sequence[Size], kernel: Sequence[int], ceil_mode: bool = False) -> list[Size]:
+        """The output's spatial sizes."""
+        return [
+            window_positions(size, self.span(i, kernel[i]), self.stride[i], self.padding[i], after, ceil_mode)
+            for i, (size, after) in enumerate(zip(image, self.padding[self.rank :], strict=True))
+        ]
 
 
 @dataclass(frozen=True)
-class GroupedConv2d(Operator):
-    """Inputs: the image, and weights of shape (outputs, height, width, inputs per group)."""
+class GroupedConv(Operator):
+    """Inputs: the image, and weights of shape (outputs, *kernel, inputs per group)."""
 
     window: Window = Window()
     groups: int = 1
     has_weights = True
 
     def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
-        if declined := _check_conv(self, inputs) or self.window.check():
+        if declined := _check_conv(self, inputs, self.window):
             return declined
         x, weights = inputs
-        if self.groups < 1 or weights.shape[0] % self.groups or weights.shape[3] * self.groups != x.shape[3]:
+        if self.groups < 1 or weights.shape[0] % self.groups or weights.shape[-1] * self.groups != x.shape[-1]:
             return Declined(f"impossible shapes: weights {weights} in {self.groups} group(s) do not fit {x}")
-        size = [self.window.positions(axis, x.shape[axis + 1], weights.shape[axis + 1]) for axis in (0, 1)]
-        return _image(x, size, weights.shape[0])
+        return _image(x, self.window.positions(x.shape[1:-1], weights.shape[1:-1]), weights.shape[0])
 
 
 @dataclass(frozen=True)
-class Conv2d(GroupedConv2d):
+class Conv(GroupedConv):
     """A conv that sums over several input channels, or has one group."""
 
-    name = "conv2d"
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"conv{self.window.rank}d"
 
 
 @dataclass(frozen=True)
-class DepthwiseConv2d(GroupedConv2d):
+class DepthwiseConv(GroupedConv):
     """A conv with one group for each input channel."""
 
-    name = "depthwise_conv2d"
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"depthwise_conv{self.window.rank}d"
 
 
 @dataclass(frozen=True)
-class ConvTranspose2d(Operator):
-    """Inputs: the image, and weights of shape (inputs, height, width, outputs per group)."""
+class ConvTranspose(Operator):
+    """Inputs: the image, and weights of shape (inputs, *kernel, outputs per group)."""
 
     window: Window = Window()
     groups: int = 1
-    output_padding: Pair = (0, 0)
-    name = "conv2d_transpose"
+    output_padding: tuple[int, ...] = (0, 0)
     has_weights = True
 
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"conv{self.window.rank}d_transpose"
+
     def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
-        if declined := _check_conv(self, inputs) or self.window.check():
+        if declined := _check_conv(self, inputs, self.window):
             return declined
         (x, weights), window = inputs, self.window
-        if self.groups < 1 or x.shape[3] % self.groups or weights.shape[0] != x.shape[3]:
+        if self.groups < 1 or x.shape[-1] % self.groups or weights.shape[0] != x.shape[-1]:
             return Declined(f"impossible shapes: weights {weights} in {self.groups} group(s) do not fit {x}")
         size = [
             (x.shape[axis + 1] - 1) * window.stride[axis]
             + window.span(axis, weights.shape[axis + 1])
             + self.output_padding[axis]
-            - sum(window.padding[axis::2])
-            for axis in (0, 1)
+            - sum(window.padding[axis :: window.rank])
+            for axis in range(window.rank)
         ]
-        return _image(x, size, weights.shape[3] * self.groups)
+        return _image(x, size, weights.shape[-1] * self.groups)
 
 
 @dataclass(frozen=True)
@@ -150,32 +171,31 @@ class MatMul(Operator):
 
 
 @dataclass(frozen=True)
-class Pool2d(Operator):
+class Pool(Operator):
     """`kind` is max or average. With `count_padding`, an average divides by padded positions too."""
 
     kind: str
-    kernel: Pair
+    kernel: tuple[int, ...]
     window: Window = Window()
     ceil_mode: bool = False
     count_padding: bool = False
 
     @property
     def name(self) -> str:  # type: ignore[override]
-        return f"{self.kind}_pool2d"
+        return f"{self.kind}_pool{self.window.rank}d"
 
     def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
-        if declined := _check(self, inputs, (4,)) or self.window.check():
+        if declined := _check(self, inputs, [self.window.rank + 2]) or self.window.check():
             return declined
         if self.kind not in ("max", "average") or min(self.kernel) < 1:
             return Declined("unknown pooling: choose max or average, with a kernel of 1 or more")
         x = inputs[0]
-        size = [self.window.positions(axis, x.shape[axis + 1], self.kernel[axis], self.ceil_mode) for axis in (0, 1)]
-        return _image(x, size, x.shape[3])
+        return _image(x, self.window.positions(x.shape[1:-1], self.kernel, self.ceil_mode), x.shape[-1])
 
 
 @dataclass(frozen=True)
 class Reduce(Operator):
-    """The max, average or sum over `axes`, which stay with size 1. Over (1, 2) it is global pooling."""
+    """The max, min, average or sum over `axes`, which stay with size 1. Over (1, 2) it is global pooling."""
 
     kind: str
     axes: tuple[int, ...] = (1, 2)
@@ -188,8 +208,8 @@ class Reduce(Operator):
         if declined := _check(self, inputs, (None,)):
             return declined
         x = inputs[0]
-        if self.kind not in ("max", "average", "sum"):
-            return Declined("unknown pooling: choose max, average or sum")
+        if self.kind not in ("max", "min", "average", "sum"):
+            return Declined("unknown pooling: choose max, min, average or sum")
         if not self.axes or not set(self.axes) <= set(range(len(x.shape))):
             return Declined(f"impossible shapes: {x} cannot be reduced over the axes {self.axes}")
         return TensorInfo(tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape)), x.value_type)
@@ -243,6 +263,57 @@ class LayerNorm(Operator):
         if not x.shape[-1:] == scale.shape == shift.shape:
             return Declined(f"impossible shapes: scale {scale} and shift {shift} do not fit {x}")
         return TensorInfo(x.shape, x.value_type)
+
+
+@dataclass(frozen=True)
+class RmsNorm(Operator):
+    """Over the last axis. Inputs: the data, and a scale for each position of that axis."""
+
+    epsilon: float = 1e-5
+    name = "rms_norm"
+
+    def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
+        return _check(self, inputs, (None, 1)) or LayerNorm().infer([*inputs, inputs[1]])
+
+
+@dataclass(frozen=True)
+class GroupNorm(Operator):
+    """Standardises each group of channels over an image. The scale and the shift are left to the epilogue."""
+
+    groups: int
+    epsilon: float = 1e-5
+    name = "group_norm"
+
+    def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
+        if declined := _check(self, inputs, (None,)):
+            return declined
+        x = inputs[0]
+        if len(x.shape) < 3 or is_symbolic(x.shape[-1]) or self.groups < 1 or x.shape[-1] % self.groups:
+            return Declined(f"impossible shapes: {x} is no image with {self.groups} equal groups of channels")
+        return TensorInfo(x.shape, x.value_type)
+
+
+@dataclass(frozen=True)
+class Attention(Operator):
+    """softmax(steps(scale × queries × keys)) × values, for each matrix of a batch.
+
+    Inputs: queries (..., Q, D), keys (..., D, K), values (..., K, V), and then masks and biases of the shape
+    (..., Q, K). `steps` are numbered as in an epilogue whose inputs are those. With `clears_nan`, a softmax that is
+    NaN, as that of a fully masked row is, counts as zeros.
+    """
+
+    scale: float = 1.0
+    steps: tuple[Step, ...] = ()
+    clears_nan: bool = False
+    name = "attention"
+
+    def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
+        if declined := _check(self, inputs[:3], [None] * 3):
+            return declined
+        queries, _, values = inputs[:3]
+        if is_symbolic(*(depths := (queries.shape[-1], values.shape[-1]))) or max(depths) > _WIDEST_HEAD:
+            return Declined(f"its heads must have a fixed size of at most {_WIDEST_HEAD}")
+        return TensorInfo((*queries.shape[:-1], values.shape[-1]), queries.value_type)
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,17 @@ class Scatter:
     def before_transpose(self, permutation: Sequence[int]) -> Self:
         return replace(self, axes=tuple(self.axes[permutation.index(axis)] for axis in range(len(permutation))))
 
+    def transposed(self, permutation: Sequence[int]) -> Self:
+        """From the operand to the result."""
+        return replace(self, axes=tuple(self.axes[axis] for axis in permutation))
+
+    def broadcast(self, shape: Sequence[Size]) -> Self:
+        """From the operand to the result."""
+        axes = [*[()] * (len(shape) - len(self.axes)), *self.axes]
+        return replace(
+            self, axes=tuple(runs or merged_runs([(size, 0)]) for runs, size in zip(axes, shape, strict=True))
+        )
+
     def before_reshape(self, shape: Sequence[Size]) -> Self | None:
         left, axes = list(merged_runs([run for runs in self.axes for run in runs])), []
         for needed in reversed(shape):
@@ -67,7 +78,7 @@ class Scatter:
         return None if left else replace(self, axes=tuple(axes[::-1]))
 
     def part(self, axis: int, start: Size, size: Size) -> Self | None:
-        """For one part of a concat."""
+        """For one part of a concat, or for the result of a slice."""
         (_, stride), *inner = self.axes[axis] or [(1, 0)]
         first, count = (exact_quotient(x, math.prod(size for size, _ in inner)) for x in (start, size))
         if first is None or count is None:

@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
-from tvm_acl_fusion.schedules.ops.scatter import Scatter
+from tvm_acl_fusion.schedules.ops.scatter import Scatter, merged_runs
 
 Shape = tuple[Size, ...]
 
@@ -53,7 +53,7 @@ class TensorInfo:
     `order` lists the axes as they lie in memory, slowest first, where that is not row-major:
     an NCHW buffer is an image with the order (0, 3, 1, 2).
     `dtype` is how it is stored. Kernels compute on 16-bit floats and on quantised integers in 32 bits.
-    Only an epilogue's output may have a `scatter`.
+    Only an epilogue's output and an operand of attention may have a `scatter`.
     """
 
     shape: Shape
@@ -120,6 +120,14 @@ class TensorInfo:
     @property
     def offset(self) -> Size:
         return self.view.offset * self.strides[-1] if self.view else 0
+
+    @property
+    def layout(self) -> Scatter:
+        """Where its elements lie in its buffer, however that is described."""
+        if self.scatter:
+            return self.scatter
+        axes = tuple(merged_runs([run]) for run in zip(self.shape, self.strides, strict=True))
+        return Scatter(self.buffer_shape, axes, self.offset)
 
     @property
     def dense(self) -> "TensorInfo":

@@ -19,11 +19,11 @@ from tvm_acl_fusion.errors import GraphError
 from tvm_acl_fusion.graph.operator_graph import OperatorGraph
 from tvm_acl_fusion.schedules.ops import (
     Concat,
-    Conv2d,
-    ConvTranspose2d,
+    Conv,
+    ConvTranspose,
     Copy,
     Declined,
-    DepthwiseConv2d,
+    DepthwiseConv,
     Dequantize,
     Elementwise,
     LayerNorm,
@@ -31,7 +31,7 @@ from tvm_acl_fusion.schedules.ops import (
     MatMul,
     Node,
     Operator,
-    Pool2d,
+    Pool,
     Quantization,
     Quantize,
     Reduce,
@@ -146,7 +146,7 @@ class OperatorGraphBuilder:
         dst: str | None = None,
     ) -> OpTensor:
         """`padding` is one number, (height, width) or (top, left, bottom, right)."""
-        kind = DepthwiseConv2d if groups > 1 and self._info(src).shape[-1:] == (groups,) else Conv2d
+        kind = DepthwiseConv if groups > 1 and self._info(src).shape[-1:] == (groups,) else Conv
         return self._add_with_bias(kind(_window(stride, padding, dilation), groups), [src, weights], bias, dst)
 
     def add_op_depthwise_conv2d(self, src: str, weights: str, bias: str | None = None, **settings: Any) -> OpTensor:
@@ -167,7 +167,7 @@ class OperatorGraphBuilder:
         dst: str | None = None,
     ) -> OpTensor:
         """Weights are (inputs, height, width, outputs per group)."""
-        op = ConvTranspose2d(_window(stride, padding, dilation), groups, _sizes("output_padding", output_padding))
+        op = ConvTranspose(_window(stride, padding, dilation), groups, _sizes("output_padding", output_padding))
         return self._add_with_bias(op, [src, weights], bias, dst)
 
     def add_op_matmul(self, a: str, b: str, bias: str | None = None, *, dst: str | None = None) -> OpTensor:
@@ -187,7 +187,7 @@ class OperatorGraphBuilder:
         dst: str | None = None,
     ) -> OpTensor:
         """`kind` is max or average."""
-        op = Pool2d(kind, _sizes("kernel", kernel), _window(stride, padding, dilation), ceil_mode, count_padding)
+        op = Pool(kind, _sizes("kernel", kernel), _window(stride, padding, dilation), ceil_mode, count_padding)
         return self._add(op, [src], dst)
 
     def add_op_global_pool(self, src: str, kind: str = "average", *, dst: str | None = None) -> OpTensor:

@@ -15,7 +15,7 @@ from tvm_acl_fusion.compiler.options import Options
 from tvm_acl_fusion.compiler.parameters import PackedParameters
 from tvm_acl_fusion.compiler.shape_binding import bind_shapes
 from tvm_acl_fusion.compiler.symbolic_fallback import lower_symbolic_fallbacks
-from tvm_acl_fusion.graph import fusion, in_place, lowering, storage
+from tvm_acl_fusion.graph import attention, fusion, in_place, lowering, storage
 from tvm_acl_fusion.graph.fused_graph import from_partition
 from tvm_acl_fusion.graph.shape_checks import ShapeProgram
 from tvm_acl_fusion.relay_patterns.blocks import Expr, dataflow_blocks
@@ -88,6 +88,8 @@ PASSES = [
     _on_regions("canonicalize_again", lambda block, c: canonicalize(block)),  # transposes hid some pads and scales
     _on_regions("partition", lambda block, c: from_partition(partition(block))),
     # Fused graphs
+    _on_regions("fold_padding", lambda graph, c: fusion.fold_padding(graph)),
+    _on_regions("fuse_attention", lambda graph, c: attention.fuse_attention(graph) if c.options.fuse else graph),
     _on_regions("fuse_epilogues", lambda graph, c: fusion.fuse_epilogues(graph) if c.options.fuse else graph),
     _on_regions("fold_views", lambda graph, c: fusion.remove_dead_code(fusion.fold_views(graph))),
     _on_regions("fold_conversions", lambda graph, c: fusion.remove_dead_code(storage.fold_conversions(graph))),

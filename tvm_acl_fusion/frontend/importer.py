@@ -12,6 +12,7 @@ from tvm_acl_fusion.errors import InputError, ModelError
 from tvm_acl_fusion.frontend import dtypes, schemas
 from tvm_acl_fusion.frontend.limits import MAX_NESTING, MAX_NODES, Refusal, require
 from tvm_acl_fusion.frontend.node import OnnxNode
+from tvm_acl_fusion.frontend.reader import tensor_outputs
 from tvm_acl_fusion.frontend.sizes import region
 from tvm_acl_fusion.frontend.tensor import Tensor, from_proto, full
 from tvm_acl_fusion.frontend.toposort import node_name, schedule
@@ -78,7 +79,7 @@ class Walk:
                 scope.values[name] = x if x.size else full(x.shape, 0, x.dtype)
         try:
             with np.errstate(all="ignore"):
-                return self._graph(self.model.graph, scope)
+                return self._graph(self.model.graph, scope, tensor_outputs(self.model))
         except Refusal as refusal:
             raise ModelError(f"the model is invalid: {refusal}") from None
         except _AlreadyRefused:
@@ -97,9 +98,9 @@ class Walk:
             lines.append(f"{kind} {shown}{more}: {reason}")
         return "cannot import the model:" + (" " if len(lines) == 1 else "\n  ") + "\n  ".join(lines)
 
-    def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Tensor]:
+    def _graph(self, graph: onnx.GraphProto, scope: _Scope, outputs: Iterable[onnx.ValueInfoProto]) -> list[Tensor]:
         require(not graph.sparse_initializer, "sparse initializers are not supported")
-        results = self._body(graph.node, graph.initializer, [value.name for value in graph.output], scope)
+        results = self._body(graph.node, graph.initializer, [value.name for value in outputs], scope)
         require(all(results), "an output of a graph is omitted")
         return [x for x in results if x]
 
@@ -107,7 +108,7 @@ class Walk:
         require(len(graph.input) == len(arguments), f"its subgraph must have {len(arguments)} inputs")
         values = outer.values.new_child({value.name: x for value, x in zip(graph.input, arguments, strict=True)})
         node = region().symbols.node
-        results = self._graph(graph, replace(outer, values=values, depth=outer.depth + 1))
+        results = self._graph(graph, replace(outer, values=values, depth=outer.depth + 1), graph.output)
         region().symbols.node = node
         return results
 
@@ -237,6 +238,7 @@ def _name_steps(result: Tensor, name: str) -> None:
         if (step := pending.pop()).make and step.origin is None:
             step.origin = name
             pending += step.inputs
+        pending += [*(step.items or ()), *filter(None, [step.as_float32])]
 
 
 def _standard_function(

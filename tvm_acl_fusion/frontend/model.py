@@ -110,6 +110,8 @@ def _with_hint(cause: NeedsFixedShapes, model: onnx.ModelProto, specs: Sequence[
 
 
 def _output_spec(declared: TensorSpec, x: Tensor, names: Mapping[Dim, object]) -> TensorSpec:
+    if x.items is not None:
+        raise ModelError(f"output {declared.name!r} is a sequence, and only tensors are supported")
     if x.dtype not in INTERFACE_TYPES:
         raise ModelError(f"output {declared.name!r}: data type {x.dtype} is not supported")
     if declared.dtype not in (x.dtype, "undefined"):

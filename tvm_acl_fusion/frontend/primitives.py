@@ -28,6 +28,7 @@ from tvm_acl_fusion.frontend.tensor import (
     with_sizes,
 )
 from tvm_acl_fusion.relay_patterns.blocks import shape_expr
+from tvm_acl_fusion.schedules.ops import TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic
 
 _OPERATORS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
@@ -140,6 +141,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
+    require(all(x.items is None for x in parts), "sequences cannot be stacked")
     return concat([reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts], axis)
 
 
@@ -309,8 +311,8 @@ def reduce(kind: str, x: Tensor, axes: Sequence[int], keepdims: bool = True) -> 
         wide = array.astype("float64") if array.dtype.kind == "f" else array  # so that a long sum does not drift
         return getattr(np, kind)(wide, tuple(axes), keepdims=keepdims)
 
-    is_pool = x.is_fusable and x.rank == 4 and axes == [2, 3]
-    if kind in ("sum", "mean") or (kind == "max" and is_pool):
+    has_a_kernel = x.is_fusable and kind != "prod" and not TensorInfo(x.shape).is_too_large
+    if kind in ("sum", "mean") or has_a_kernel:
         return derive(lambda value: getattr(relax.op, kind)(value, axes, keepdims), [x], shape, fold=fold)
 
     def element(index: Sequence[Any], data: te.Tensor) -> Any:

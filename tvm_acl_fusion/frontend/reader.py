@@ -82,6 +82,12 @@ def overridable_inputs(model: onnx.ModelProto) -> tuple[TensorSpec, ...]:
     return tuple(_declared(value, "input") for value in model.graph.input if value.name in constants)
 
 
+def tensor_outputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """Leaves out sequences and maps, unless there is nothing else."""
+    tensors = [value for value in model.graph.output if value.type.WhichOneof("value") in ("tensor_type", None)]
+    return tensors or list(model.graph.output)
+
+
 def signature(model: onnx.ModelProto, shapes: Shapes | None = None) -> Signature:
     """The inputs and outputs as the model declares them, and as far as `shapes` fixes them.
 
@@ -92,7 +98,7 @@ def signature(model: onnx.ModelProto, shapes: Shapes | None = None) -> Signature
     inputs = tuple(_declared(value, "input") for value in graph.input if value.name not in constants)
     if len({spec.name for spec in inputs}) < len(inputs):
         raise ModelError("the model is invalid: two of its inputs have the same name")
-    outputs = tuple(_declared(value, "output") for value in graph.output)
+    outputs = tuple(_declared(value, "output") for value in tensor_outputs(model))
     return Signature(with_shapes(inputs, shapes or {}), outputs, metadata=_metadata(model))
 
 

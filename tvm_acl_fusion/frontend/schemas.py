@@ -14,11 +14,16 @@ from tvm_acl_fusion.frontend.table import OPERATORS
 from tvm_acl_fusion.frontend.tensor import Tensor
 
 _TYPE_STRINGS = {name: f"tensor({onnx.TensorProto.DataType.Name(code).lower()})" for name, code in dtypes.CODES.items()}
+_FOR_ONE_CPU = (
+    "ONNX Runtime has reordered its weights for one CPU, and the file does not say how; "
+    "save the model with ORT_ENABLE_EXTENDED, not ORT_ENABLE_ALL"
+)
 
 
 def look_up(node: onnx.NodeProto, opset: int | None) -> tuple[OperatorSpec, OpSchema]:
-    if node.domain == microsoft.DOMAIN:
-        operator, schema = microsoft.look_up(node.op_type)
+    require(node.domain != "com.microsoft.nchwc", _FOR_ONE_CPU)
+    if node.domain == microsoft.DOMAIN or (node.domain in ("", "ai.onnx") and microsoft.is_stray(node.op_type, opset)):
+        operator, schema = microsoft.look_up(node.op_type, node.domain == microsoft.DOMAIN)
     else:
         require(node.domain in ("", "ai.onnx"), f"operators of the domain {node.domain!r} are not supported")
         require(node.op_type in OPERATORS, "the operator is not supported")
@@ -57,6 +62,8 @@ def read_attributes(
     for name, entry in declared.items():
         require(name in given or not entry.required, f"attribute {name!r} is missing")
     values = {name: _value(attribute) for name, attribute in with_defaults(given, schema).items()}
+    if values.get("auto_pad") == "":  # some converters write that, and runtimes take it so
+        values["auto_pad"] = "NOTSET"
     for name, value in values.items():
         choices = operator.allowed.get(name)
         if choices and str(value) not in choices:
@@ -80,7 +87,9 @@ def check_inputs(inputs: Sequence[Tensor | None], operator: OperatorSpec, schema
         if x is None:
             require(formal.option == OpSchema.FormalParameterOption.Optional, f"input {formal.name!r} is missing")
             continue
-        if x.dtype not in operator.types or _TYPE_STRINGS[x.dtype] not in formal.types:
+        if x.items is not None:
+            require(f"seq({_TYPE_STRINGS[x.dtype]})" in formal.types, f"input {formal.name!r} cannot be a sequence")
+        elif x.dtype not in operator.types or _TYPE_STRINGS[x.dtype] not in formal.types:
             raise Refusal(f"data type {x.dtype} is not supported for input {formal.name!r}")
         if formal.is_homogeneous and bound.setdefault(formal.type_str, x.dtype) != x.dtype:
             raise Refusal(f"input {formal.name!r} is {x.dtype}, but must be {bound[formal.type_str]} like the others")

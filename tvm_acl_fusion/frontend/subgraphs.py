@@ -16,11 +16,13 @@ from tvm_acl_fusion.relay_patterns.blocks import shape_expr
 from tvm_acl_fusion.schedules.ops.dims import Size, symbols_of, variables_in
 
 _TYPICAL_ITERATION = 8
+_NO_SEQUENCES = "a sequence cannot pass through a branch or a loop that is decided at run time"
 
 
 def _close(symbols: Sequence[Size], parameters: Sequence[Tensor], outputs: Sequence[Tensor]) -> Subgraph:
     """Ends the current region. Its checks on data are made before it returns, since only `main` returns flags."""
     inner = region()
+    require(all(x.items is None for x in outputs), _NO_SEQUENCES)
     for step in in_order(needed_for([*outputs, *inner.effects], inner)):
         if step.check and not inner.is_within(step.region):
             inner.symbols.node = step.check.node
@@ -92,6 +94,7 @@ Body = Callable[[Size, Sequence[Tensor]], Sequence[Tensor]]  # from the iteratio
 def _convert_body(body: Body, state: Sequence[Tensor]) -> tuple[Subgraph, list[list[Size | None]]]:
     """Also returns the state's sizes, with None for those that change. It converts the body until no more do."""
     outer = region()
+    require(all(x.items is None for x in state), _NO_SEQUENCES)
     invariant: list[list[Size | None]] = [list(x.shape) for x in state]
     while True:
         with entered(outer.child()) as inner:

@@ -1,13 +1,14 @@
 """The one table of what the front end accepts. An operator, attribute, value or type that is not here is refused."""
 
 from tvm_acl_fusion.frontend import quantized
-from tvm_acl_fusion.frontend.dtypes import COMPUTED, FLOATS, STORED
+from tvm_acl_fusion.frontend.dtypes import COMPUTED, FLOATS, NUMBERS, STORED
 from tvm_acl_fusion.frontend.node import OnnxNode, OperatorSpec
 from tvm_acl_fusion.frontend.operators import (
     control,
     convolution,
     indexing,
     linear,
+    noise,
     normalization,
     pooling,
     quantization,
@@ -16,6 +17,7 @@ from tvm_acl_fusion.frontend.operators import (
     resize,
     sampling,
     selection,
+    sequences,
     shapes,
 )
 from tvm_acl_fusion.frontend.operators import elementwise as each
@@ -41,8 +43,10 @@ _RESIZE = (
 OPERATORS: dict[str, OperatorSpec] = {
     # Convolutions, pools and matrix products
     "AveragePool": OperatorSpec(pooling.average_pool, f"{_POOL} count_include_pad=0|1"),
+    "Col2Im": OperatorSpec(convolution.col2im, "dilations pads strides", NUMBERS),
     "Conv": OperatorSpec(convolution.conv, f"{_WINDOW} group"),
     "ConvTranspose": OperatorSpec(convolution.conv_transpose, f"{_WINDOW} group output_padding output_shape"),
+    "DeformConv": OperatorSpec(convolution.deform_conv, "dilations group kernel_shape offset_group pads strides"),
     "Einsum": OperatorSpec(linear.einsum, "equation"),
     "Gemm": OperatorSpec(linear.gemm, "alpha beta transA=0|1 transB=0|1"),
     "GlobalAveragePool": OperatorSpec(pooling.global_pool("mean")),
@@ -51,10 +55,11 @@ OPERATORS: dict[str, OperatorSpec] = {
     "LpPool": OperatorSpec(pooling.lp_pool, f"{_POOL} p"),
     "MatMul": OperatorSpec(formula(linear.matrix_product)),
     "MaxPool": OperatorSpec(on_centred_values(pooling.max_pool), f"{_POOL} storage_order=0|1"),
+    "MaxUnpool": OperatorSpec(pooling.max_unpool, "kernel_shape pads strides"),
     "Resize": OperatorSpec(on_centred_values(resize.resize), _RESIZE),
     "Upsample": OperatorSpec(resize.resize, "mode=nearest|linear scales"),
     # Normalisation
-    "BatchNormalization": OperatorSpec(normalization.batch_norm, "epsilon momentum spatial=1 training_mode=0"),
+    "BatchNormalization": OperatorSpec(normalization.batch_norm, "epsilon momentum spatial=1 training_mode=0|1"),
     "GroupNormalization": OperatorSpec(normalization.group_norm, "epsilon num_groups stash_type=1"),
     "Hardmax": OperatorSpec(normalization.over_axis(normalization.hardmax), "axis"),
     "InstanceNormalization": OperatorSpec(formula(normalization.instance_norm), "epsilon"),
@@ -201,19 +206,34 @@ OPERATORS: dict[str, OperatorSpec] = {
         "coordinate_transformation_mode=half_pixel|output_half_pixel mode=avg|max output_height output_width "
         "sampling_ratio spatial_scale",
     ),
+    # Sequences
+    "ConcatFromSequence": OperatorSpec(sequences.concat, "axis new_axis=0|1"),
+    "SequenceAt": OperatorSpec(sequences.at),
+    "SequenceConstruct": OperatorSpec(sequences.construct),
+    "SequenceEmpty": OperatorSpec(sequences.empty, "dtype"),
+    "SequenceErase": OperatorSpec(sequences.erase),
+    "SequenceInsert": OperatorSpec(sequences.insert),
+    "SequenceLength": OperatorSpec(sequences.length),
+    "SplitToSequence": OperatorSpec(sequences.split, "axis keepdims=0|1"),
+    # Noise
+    "RandomNormal": OperatorSpec(noise.normal, "dtype mean scale seed shape"),
+    "RandomNormalLike": OperatorSpec(noise.normal, "dtype mean scale seed"),
+    "RandomUniform": OperatorSpec(noise.uniform, "dtype high low seed shape"),
+    "RandomUniformLike": OperatorSpec(noise.uniform, "dtype high low seed"),
     # Quantisation
     "ConvInteger": OperatorSpec(quantization.conv_integer, f"{_WINDOW} group"),
     "DequantizeLinear": OperatorSpec(quantization.dequantize, "axis block_size output_dtype", COMPUTED | STORED),
+    "DynamicQuantizeLinear": OperatorSpec(formula(quantization.dynamic_quantize)),
     "MatMulInteger": OperatorSpec(quantization.matmul_integer),
     "QLinearConv": OperatorSpec(quantization.qlinear_conv, f"{_WINDOW} group"),
     "QLinearMatMul": OperatorSpec(quantization.qlinear_matmul),
     "QuantizeLinear": OperatorSpec(quantization.quantize, "axis block_size output_dtype precision saturate"),
     # Recurrence and control flow
-    "GRU": OperatorSpec(recurrent.gru, f"{_RECURRENT} linear_before_reset=0|1"),
+    "GRU": OperatorSpec(recurrent.recurrent("gru"), f"{_RECURRENT} linear_before_reset=0|1"),
     "If": OperatorSpec(control.branch, "else_branch then_branch"),
     "Loop": OperatorSpec(control.loop, "body"),
-    "LSTM": OperatorSpec(recurrent.lstm, f"{_RECURRENT} input_forget=0"),
-    "RNN": OperatorSpec(recurrent.rnn, _RECURRENT),
+    "LSTM": OperatorSpec(recurrent.recurrent("lstm"), f"{_RECURRENT} input_forget=0"),
+    "RNN": OperatorSpec(recurrent.recurrent("rnn"), _RECURRENT),
     "Scan": OperatorSpec(
         control.scan,
         "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions",
@@ -226,7 +246,6 @@ OPERATORS: dict[str, OperatorSpec] = {
         "scale softcap softmax_precision",
     ),
     "CausalConvWithState": OperatorSpec(None, "activation=none|silu|swish dilation"),
-    "DynamicQuantizeLinear": OperatorSpec(None),
     "GeGLU": OperatorSpec(None, "approximate=none|tanh"),
     "MeanVarianceNormalization": OperatorSpec(None, "axes epsilon"),
     "NegativeLogLikelihoodLoss": OperatorSpec(None, "ignore_index reduction=none|sum|mean"),

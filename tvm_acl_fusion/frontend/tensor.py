@@ -79,6 +79,8 @@ class Tensor:
     centred: Centred | None = None
     terms: tuple[Affine, Affine] | None = None  # whose sum it is
     check: Check | None = None
+    items: tuple[Tensor, ...] | None = None  # if it is no tensor, but a sequence of these
+    as_float32: Tensor | None = None  # a faster way to its cast to float32
     is_declared_half: bool = False  # whether the model itself has this tensor, as float16
 
     @property
@@ -399,6 +401,8 @@ def cast(x: Tensor, dtype: str) -> Tensor:
     """`x` as another type. A 16-bit float is not rounded: it is held in float32."""
     if dtype == x.dtype:
         return x
+    if dtype == "float32" and x.as_float32:
+        return x.as_float32
     if dtype == "bool":
         return apply("not_equal", x, 0)
     if result := _on_each_entry(lambda entry: scalars.cast(entry, x.dtype, dtype), [x], dtype):

@@ -6,10 +6,13 @@ from tvm import relax
 
 from tvm_acl_fusion.graph.fused_graph import Buffer, Fallback, FusedGraph, Step, TensorTable
 from tvm_acl_fusion.graph.operator_graph import OperatorGraph
-from tvm_acl_fusion.relay_patterns.blocks import is_output
-from tvm_acl_fusion.schedules.ops import Literal, Node, TensorInfo
+from tvm_acl_fusion.relay_patterns.blocks import ints, is_output, op_name
+from tvm_acl_fusion.relay_patterns.partition import info_of
+from tvm_acl_fusion.schedules.ops import Attention, Literal, Node, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import is_at_least
+from tvm_acl_fusion.schedules.ops.operators import GroupedConv
 
+_PAD_MODES = {"reflect": "reflect", "replicate": "edge"}  # by Relax's names
 _FEW_CHANNELS = 4  # up to this many, strided loads of channels are cheaper than a transpose kernel
 
 
@@ -47,6 +50,27 @@ def fuse_epilogues(graph: FusedGraph) -> FusedGraph:
     return replace(graph, steps=[steps[index] for index in sorted(positions, key=positions.__getitem__)])
 
 
+def fold_padding(graph: FusedGraph) -> FusedGraph:
+    """Makes reflect and edge padding part of the loads of the convs that read it."""
+    table = TensorTable(graph)
+    pads = {x.output: x for x in graph.steps if isinstance(x, Fallback) and op_name(x.source.binding.value) == "nn.pad"}
+
+    def fold(node: Node) -> Node:
+        op = node.op
+        if not isinstance(op, GroupedConv) or any(op.window.padding) or graph.buffers[node.tensors[0]] not in pads:
+            return node
+        step = pads[graph.buffers[node.tensors[0]]]
+        call = step.source.binding.value
+        mode, widths, source = _PAD_MODES.get(call.attrs.pad_mode), ints(call.attrs.pad_width), info_of(call.args[0])
+        if not (mode and step.inputs) or any((*widths[:2], *widths[-2:])) or min(widths) < 0:
+            return node
+        window = replace(op.window, padding=(*widths[2:-2:2], *widths[3:-2:2]), mode=mode)
+        return replace(node, op=replace(op, window=window), inputs=(table.name(step.inputs[0], source), node.inputs[1]))
+
+    steps = [x if isinstance(x, Fallback) else replace(x, nodes=tuple(map(fold, x.nodes))) for x in graph.steps]
+    return remove_dead_code(FusedGraph(steps, table.tensors, table.buffers)) if pads else graph
+
+
 def fold_views(graph: FusedGraph) -> FusedGraph:
     """Lets kernels read a transpose or a slice of channels in place, from the buffer that it was made of."""
     table = TensorTable(graph)
@@ -62,6 +86,8 @@ def fold_views(graph: FusedGraph) -> FusedGraph:
         return table.name(step.inputs[0], view) if is_cheap and not view.is_too_large else operand
 
     def rewrite(node: Node) -> Node:
+        if isinstance(node.op, Attention):  # it has its views already
+            return node
         return replace(node, inputs=tuple(fold(x, i == 1 and node.op.has_weights) for i, x in enumerate(node.inputs)))
 
     steps = [x if isinstance(x, Fallback) else replace(x, nodes=tuple(map(rewrite, x.nodes))) for x in graph.steps]

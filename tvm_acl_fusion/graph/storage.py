@@ -20,7 +20,7 @@ from tvm_acl_fusion.relay_patterns.blocks import Expr, constant, data_of, is_con
 from tvm_acl_fusion.schedules.codegen.contraction import contraction_of
 from tvm_acl_fusion.schedules.codegen.k_packing import integer_dot
 from tvm_acl_fusion.schedules.ops import (
-    DepthwiseConv2d,
+    DepthwiseConv,
     Dequantize,
     Elementwise,
     Node,
@@ -127,7 +127,7 @@ def fold_conversions(graph: FusedGraph) -> FusedGraph:
 
 
 def _packs_weights(node: Node) -> bool:
-    return node.op.has_weights and not isinstance(node.op, DepthwiseConv2d)
+    return node.op.has_weights and not isinstance(node.op, DepthwiseConv)
 
 
 def _is_neon(target: Target) -> bool:

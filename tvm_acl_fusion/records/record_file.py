@@ -35,6 +35,8 @@ class Status(StrEnum):
 
 def _plain(value: Any) -> Any:
     """Without the fields that have their default, so that a new field changes no key."""
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
     if not is_dataclass(value):
         return value
     return {f.name: _plain(getattr(value, f.name)) for f in fields(value) if getattr(value, f.name) != f.default}

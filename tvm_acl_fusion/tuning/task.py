@@ -153,7 +153,7 @@ def _is_measurable(problem: Problem) -> bool:
 def extract_tasks(regions: Sequence[Workload], records: Mapping[str, list[Record]]) -> list[TuningTask]:
     tasks: dict[str, TuningTask] = {}
     for index, (model, group) in enumerate((region, group) for region in regions for group in region.graph.groups):
-        if group.config and _is_measurable(problem := group.problem(model.graph.tensors)):
+        if group.root.op.has_weights and _is_measurable(problem := group.problem(model.graph.tensors)):
             if (key := key_of([problem])) not in tasks:
                 tasks[key] = TuningTask(problem, model, History(problem, model.target, records.get(key, ())), group)
             tasks[key].groups.append(index)

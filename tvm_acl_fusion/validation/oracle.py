@@ -61,7 +61,8 @@ def _with_perturbed_scales(model: onnx.ModelProto) -> onnx.ModelProto | None:
         if node.op_type.startswith(("QuantizeLinear", "QLinear", "QGemm"))
         and (position := next((i for i, name in enumerate(node.input) if name in scales), None)) is not None
     }
-    if not rounding:
+    dynamic = [index for index, node in enumerate(model.graph.node) if node.op_type.startswith("DynamicQuantize")]
+    if not (rounding or dynamic):
         return None
     perturbed = onnx.ModelProto()
     perturbed.CopyFrom(model)
@@ -71,6 +72,21 @@ def _with_perturbed_scales(model: onnx.ModelProto) -> onnx.ModelProto | None:
             helper.make_node("Mul", [inputs[position], _PERTURBATION], [f"{_PERTURBATION}{index}"])
         )
         inputs[position] = f"{_PERTURBATION}{index}"
+    for index in dynamic:  # its scale follows its input, so each value gets a factor of its own
+        inputs, names = perturbed.graph.node[index].input, [f"{_PERTURBATION}{index}.{nth}" for nth in range(5)]
+        steps = {
+            "Mul": [inputs[0], names[0]],
+            "Cos": [names[1]],
+            "Pow": [_PERTURBATION, names[2]],
+            "Div": [inputs[0], names[3]],
+        }
+        perturbed.graph.node.append(
+            helper.make_node("Constant", [], names[:1], value=numpy_helper.from_array(np.array(1e4, np.float32)))
+        )
+        perturbed.graph.node.extend(
+            helper.make_node(kind, steps[kind], [name]) for kind, name in zip(steps, names[1:], strict=True)
+        )
+        inputs[0] = names[-1]
     perturbed.graph.input.append(helper.make_tensor_value_info(_PERTURBATION, onnx.TensorProto.FLOAT, ()))
     return perturbed
 

@@ -22,7 +22,7 @@ from tvm_acl_fusion.schedules.gpu.gemm import RegisterTile
 from tvm_acl_fusion.schedules.gpu.mobile.gemm import PointerTile
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR, VECTOR_TYPES
 from tvm_acl_fusion.schedules.gpu.regions import VECTOR_BYTES, pitch_of
-from tvm_acl_fusion.schedules.ops import Conv2d, Declined, Epilogue, MatMul, is_symbolic, typical
+from tvm_acl_fusion.schedules.ops import Conv, Declined, Epilogue, MatMul, is_symbolic, typical
 from tvm_acl_fusion.schedules.ops.dots import TENSOR_CORE_DOTS
 from tvm_acl_fusion.schedules.ops.kernel import Config, Kernel
 from tvm_acl_fusion.schedules.ops.targets import GpuTarget
@@ -70,7 +70,7 @@ def _has_regions(layer: Kernel) -> bool:
         return problem.inputs[0].shape[3] == problem.output.shape[3]
     gemm = contraction_of(problem)
     is_plain = gemm.groups == 1 and not is_symbolic(gemm.k) and len(problem.inputs[0].shape) == 4
-    return isinstance(problem.op, Conv2d | MatMul) and is_plain and "indirection" not in dict(layer.operands)
+    return isinstance(problem.op, Conv | MatMul) and is_plain and "indirection" not in dict(layer.operands)
 
 
 def check_link(producer: Kernel, consumer: Kernel, target: GpuTarget) -> Declined | None:

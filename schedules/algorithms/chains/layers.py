@@ -16,10 +16,9 @@ from tvm_acl_fusion.schedules.algorithms.pool import pool, pool_by_spans
 from tvm_acl_fusion.schedules.codegen.backend import EpilogueWriter
 from tvm_acl_fusion.schedules.codegen.builder import Argument
 from tvm_acl_fusion.schedules.codegen.contraction import Axis, window_axes
-from tvm_acl_fusion.schedules.ops import Epilogue, LayerNorm, MatMul, Pool2d, Reduce, TensorInfo
+from tvm_acl_fusion.schedules.ops import Epilogue, LayerNorm, MatMul, Reduce, RmsNorm, TensorInfo
 from tvm_acl_fusion.schedules.ops.kernel import Config, Kernel
-
-_LARGEST_POOL = 25  # taps; its window is unrolled
+from tvm_acl_fusion.schedules.ops.operators import GroupedConv
 
 
 class Kind(Enum):
@@ -34,12 +33,12 @@ class Kind(Enum):
 def kind_of(kernel: Kernel) -> Kind | None:
     """None for a kernel that no chain can hold."""
     op = kernel.problem.op
+    if isinstance(op, RmsNorm) or (isinstance(op, GroupedConv) and op.window.mode != "zeros"):
+        return None
     if isinstance(op, Reduce):
-        return Kind.SUM if op.kind != "max" and op.axes == (1, 2) and len(kernel.problem.output.shape) == 4 else None
-    if kernel.emitter is pool:
-        assert isinstance(op, Pool2d)
-        return Kind.POOL if op.kernel[0] * op.kernel[1] <= _LARGEST_POOL else None
-    kinds = {elementwise: Kind.ELEMENTWISE, implicit_gemm: Kind.GEMM, layer_norm: Kind.NORM}
+        is_global = op.axes == (1, 2) and len(shape := kernel.problem.output.shape) == 4 and shape[3] != 1
+        return Kind.SUM if op.kind in ("sum", "average") and is_global else None
+    kinds = {elementwise: Kind.ELEMENTWISE, implicit_gemm: Kind.GEMM, layer_norm: Kind.NORM, pool: Kind.POOL}
     return Kind.DEPTHWISE if kernel.emitter in (depthwise, integer_depthwise) else kinds.get(kernel.emitter)
 
 

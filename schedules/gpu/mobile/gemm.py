@@ -153,7 +153,8 @@ class _ThreadLoopNest:
     def _taps(self, rows: Sequence[Expr]) -> Iterator[tuple[Expr, list[tuple[Expr, Expr]]]]:
         """Emits the loop over taps. Yields each with the offset of each row, and whether that exists."""
         conv, table = self.contraction, None if self.shares_a_pointer else self.operands.indirection
-        if table or not isinstance(conv, Convolution) or conv.k != self.config.k0 or conv.taps == 1:
+        is_short = isinstance(conv, Convolution) and conv.k == self.config.k0 and conv.taps > 1
+        if table or not (is_short and isinstance(conv, Convolution) and conv.is_plain_2d):
             with loop(_hidden(conv.taps), "tap") as tap:
                 yield tap, [(table or conv.row)(self.group, m, tap) for m in rows]
             return

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from tvm_acl_fusion.frontend import sizes, subgraphs
-from tvm_acl_fusion.frontend.limits import MAX_NODES, require
+from tvm_acl_fusion.frontend.limits import require
 from tvm_acl_fusion.frontend.node import OnnxNode
 from tvm_acl_fusion.frontend.primitives import Run, item, move_axis, reshape, select, stack
 from tvm_acl_fusion.frontend.tensor import Tensor, constant, scalar
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic
 
 _LONGEST_UNROLLED = 64  # iterations of a Loop; more would take longer to compile than they could save
+_LONGEST_UNROLLED_SCAN = 8
 
 
 def branch(node: OnnxNode) -> list[Tensor]:
@@ -51,12 +52,12 @@ def iterate(
     is_backwards: Callable[[int], bool],
 ) -> list[Tensor]:
     """The last state, and the other results of each `step` stacked, some of them from the last to the first."""
-    if is_symbolic(length):
+    if is_symbolic(length) or length > _LONGEST_UNROLLED_SCAN:
         results = subgraphs.repeat(length, None, state, lambda *given: [constant(True), *step(*given)])
         flip = {0: Run(length - 1, length, -1)}
         stacked = [select(y, flip if is_backwards(i) else {}) for i, y in enumerate(results[len(state) :])]
         return [*results[: len(state)], *stacked]
-    require(0 < length <= MAX_NODES, f"{length} iterations cannot be unrolled")
+    require(length > 0, "it has no iterations")
     steps = []
     for time in range(length):
         results = list(step(time, state))

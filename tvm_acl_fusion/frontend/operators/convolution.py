@@ -1,14 +1,19 @@
 """Convolutions and transposed convolutions."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from tvm import relax
+import numpy as np
+from tvm import relax, te, tirx
 
 from tvm_acl_fusion.frontend import quantized, sizes
+from tvm_acl_fusion.frontend.dynamic import read_sizes
 from tvm_acl_fusion.frontend.limits import require
 from tvm_acl_fusion.frontend.node import OnnxNode
+from tvm_acl_fusion.frontend.operators.sampling import linear_taps, sampled
 from tvm_acl_fusion.frontend.operators.window import (
     Slide,
     declared_slides,
@@ -18,10 +23,21 @@ from tvm_acl_fusion.frontend.operators.window import (
     slides,
     with_fixed_padding,
 )
-from tvm_acl_fusion.frontend.primitives import along, pad, positions, replaced, reshape, select, take, transpose
+from tvm_acl_fusion.frontend.primitives import (
+    along,
+    item,
+    move_axis,
+    pad,
+    positions,
+    replaced,
+    reshape,
+    select,
+    take,
+    transpose,
+)
 from tvm_acl_fusion.frontend.sizes import checked_shape
-from tvm_acl_fusion.frontend.tensor import Tensor, apply, derive, where, with_sizes
-from tvm_acl_fusion.schedules.ops.dims import Size
+from tvm_acl_fusion.frontend.tensor import Tensor, apply, compute, derive, where, with_sizes
+from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic
 
 
 def _kernel(node: OnnxNode, x: Tensor, weight: Tensor) -> tuple[int, ...]:
@@ -47,12 +63,37 @@ def _convolve(x: Tensor, weight: Tensor, window: Sequence[Slide], groups: int) -
     return derive(lambda *values: operator(*values, groups=groups, **relax_window(window)), [x, weight], shape)
 
 
+def _without_idle_taps(weight: Tensor, window: Sequence[Slide]) -> tuple[Tensor, list[Slide]]:
+    """Drops the outer taps that only ever meet padding, as on a small image or with a large dilation."""
+    if is_symbolic(*(slide.size for slide in window)) or weight.array is None:
+        return weight, list(window)
+    kept, cropped = {}, []
+    for axis, slide in enumerate(window, 2):
+        first = (
+            min(slide.begin, max(slide.begin - (slide.output - 1) * slide.stride + slide.dilation - 1, 0))
+            // slide.dilation
+        )
+        idle = min(slide.end, max(slide.extent - slide.begin - slide.size + slide.dilation - 1, 0)) // slide.dilation
+        first, idle = (first, idle) if first + idle < slide.kernel else (0, 0)
+        kept[axis], padding = range(first, slide.kernel - idle), (first * slide.dilation, idle * slide.dilation)
+        cropped.append(
+            replace(slide, kernel=len(kept[axis]), begin=slide.begin - padding[0], end=slide.end - padding[1])
+        )
+    if cropped == window or not np.isfinite(weight.array).all():  # an infinite weight makes NaN of padding
+        return weight, list(window)
+    result = select(weight, kept)
+    if weight.affine and math.prod(weight.affine.scale.shape[2:]) == 1:
+        result.affine = replace(weight.affine, integers=select(weight.affine.integers, kept))
+    return result, cropped
+
+
 def convolve(node: OnnxNode, x: Tensor, weight: Tensor) -> Tensor:
     window = slides(node, x.shape, _kernel(node, x, weight))
     reason = f"{x.shape[1]} input channels do not fit weights of shape {weight.shape} with group={node['group']}"
     x = with_sizes(x, replaced(x.shape, 1, weight.shape[1] * node["group"]), reason)
+    weight, window = _without_idle_taps(weight, window)
     operator = partial(_convolve, window=window, groups=node["group"])
-    return quantized.product(operator, x, weight, 0, 1) if x.rank < 5 else operator(x, weight)  # 3-D is never fused
+    return quantized.product(operator, x, weight, 0, 1)
 
 
 def conv(node: OnnxNode) -> Tensor:
@@ -67,6 +108,7 @@ def _full_size(slide: Slide) -> Size:
 def _crops(node: OnnxNode, x: Tensor, kernel: Sequence[int]) -> list[Slide]:
     """The window of a transposed convolution. Its padding crops the output, and a negative `end` extends it."""
     window = declared_slides(node, x.shape[2:], kernel)
+    require(node["auto_pad"] == "NOTSET" or not any(node.get("pads") or ()), "it has both pads and auto_pad")
     wanted = node.get("output_shape")
     if wanted:
         require(len(wanted) in (len(window), x.rank), f"output_shape must have {len(window)} entries")
@@ -94,7 +136,7 @@ def conv_transpose(node: OnnxNode) -> Tensor:
         sizes.require_at_least(size, 1, "its padding leaves no output")
     checked_shape([*leading, *image])
     checked_shape([*x.shape[:2], *map(_full_size, window)])
-    if not (x.is_fusable and x.rank < 5 and all(-slide.end < slide.stride for slide in window)):
+    if not (x.is_fusable and all(-slide.end < slide.stride for slide in window)):
         return add_bias(_spread_and_convolve(x, weight, window, groups), node.optional(2))
 
     operator = getattr(relax.op.nn, f"conv{len(window)}d_transpose")
@@ -120,3 +162,58 @@ def _spread_and_convolve(x: Tensor, weight: Tensor, window: Sequence[Slide], gro
     grouped = reshape(weight, (groups, inputs // groups, outputs, *kernel))
     swapped = transpose(grouped, (0, 2, 1, *range(3, grouped.rank)))
     return _convolve(x, reshape(swapped, (groups * outputs, inputs // groups, *kernel)), plain, groups)
+
+
+def col2im(node: OnnxNode) -> Tensor:
+    """Each pixel gathers the entries of the blocks that cover it."""
+    x, image, block = node.input(), read_sizes(node.input(1)), list(map(int, read_sizes(node.input(2))))
+    window, taps = declared_slides(node, image, block), math.prod(block)
+    grid, reason = [slide.output for slide in window], f"its input of shape {x.shape} does not fit its blocks"
+    require(x.rank == 3, reason)
+    for size in grid:
+        sizes.require_at_least(size, 1, reason)
+    x = with_sizes(x, (x.shape[0], x.shape[1] // taps * taps, math.prod(grid)), reason)
+
+    def element(index: Sequence[Any], data: te.Tensor) -> Any:
+        loops, row, column, conditions = [te.reduce_axis((0, size), "tap") for size in block], index[1], 0, []
+        for slide, position, tap in zip(window, index[2:], loops, strict=True):
+            start = position + slide.begin - tap * slide.dilation
+            conditions += [start >= 0, start % slide.stride < 1, start // slide.stride < slide.output]
+            row, column = row * slide.kernel + tap, column * slide.output + start // slide.stride
+        return te.sum(
+            tirx.if_then_else(tirx.all(*conditions), data[index[0], row, column], tirx.const(0, data.dtype)), loops
+        )
+
+    return compute("col2im", element, [x], (x.shape[0], x.shape[1] // taps, *image))
+
+
+def deform_conv(node: OnnxNode) -> Tensor:
+    """Samples each window into a row of channels, which a pointwise conv then multiplies."""
+    x, weight, offset, mask = node.input(0), node.input(1), node.input(2), node.optional(4)
+    kernel, groups, parts = _kernel(node, x, weight), node["group"], node["offset_group"]
+    window, taps, channels = declared_slides(node, x.shape[2:], kernel), math.prod(kernel), weight.shape[1] * groups
+    require(parts > 0 and channels % parts == 0, f"offset_group={parts} does not fit {channels} channels")
+    x = with_sizes(x, replaced(x.shape, 1, channels), f"its input must have {channels} channels")
+    batch, image = x.shape[0], [slide.output for slide in window]
+    shape = (batch, *image, taps, parts)
+
+    def by_sample(given: Tensor, count: int) -> Tensor:
+        expected = (batch, parts * taps * count, *image)
+        given = with_sizes(given, expected, f"offsets or a mask of shape {given.shape} must have the shape {expected}")
+        split = reshape(given, (batch, parts, taps, count, *image))
+        return transpose(split, (3, 0, *range(4, split.rank), 2, 1))
+
+    offsets, coordinates = by_sample(offset, len(window)), []
+    for axis, (slide, tap) in enumerate(zip(window, np.unravel_index(range(taps), kernel), strict=True)):
+        start = positions(shape, axis + 1, x.dtype) * slide.stride + (tap * slide.dilation - slide.begin)[:, None]
+        coordinates.append(linear_taps(start + item(offsets, axis), slide.size))
+    pixels = reshape(move_axis(x, 1, x.rank - 1), (batch, *x.shape[2:], parts, channels // parts))
+    samples = sampled(pixels, [positions(shape, 0), *coordinates, positions(shape, len(shape) - 1)])
+    samples = samples * along(item(by_sample(mask, 1), 0), 0, samples.rank) if mask else samples
+    rows = reshape(samples, (*shape[:-1], groups, channels // groups))
+    rows = reshape(move_axis(rows, rows.rank - 2, rows.rank - 3), (batch, *image, taps * channels))
+    filters = reshape(
+        move_axis(weight, 1, weight.rank - 1), (weight.shape[0], taps * weight.shape[1], *[1] * len(window))
+    )
+    pointwise = [Slide(size, 1, 1, 1, 0, 0) for size in image]
+    return add_bias(_convolve(move_axis(rows, rows.rank - 1, 1), filters, pointwise, groups), node.optional(3))

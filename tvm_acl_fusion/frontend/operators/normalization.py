@@ -41,14 +41,24 @@ def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
     return along(cast(parameter, x.dtype), 1, x.rank)
 
 
-def batch_norm(node: OnnxNode) -> Tensor:
+def batch_norm(node: OnnxNode) -> list[Tensor]:
     x, *parameters = node.tensors
-    require(not any(node.wanted[1:]), "training mode is not supported; export the model for inference")
+    is_training = node.get("training_mode")
+    require(is_training or not any(node.wanted[1:]), "training mode is not supported; export the model for inference")
     x = _with_channels(x, parameters[0])
     image = reshape(x, (x.size, 1)) if x.rank == 1 else x
     gain, bias, mean, variance = (_per_channel(parameter, image) for parameter in parameters)
-    scale = gain / apply("sqrt", variance + node["epsilon"])
-    return reshape(image * scale + (bias - mean * scale), x.shape)
+    if not is_training:
+        scale = gain / apply("sqrt", variance + node["epsilon"])
+        return [reshape(image * scale + (bias - mean * scale), x.shape)]
+    axes = [axis for axis in range(image.rank) if axis > 1 or (axis == 0 and image.shape[0] != 1)]
+    standard, own_mean, _ = _standardize(image, axes, node["epsilon"])
+    own = own_mean, reduce("mean", (image - own_mean) * (image - own_mean), axes)
+    running = [
+        old * node["momentum"] + new * (1 - node["momentum"]) for old, new in zip((mean, variance), own, strict=True)
+    ]
+    results = [cast(reshape(new, old.shape), old.dtype) for new, old in zip(running, parameters[2:], strict=True)]
+    return [reshape(standard * gain + bias, x.shape), *results]
 
 
 def _standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -62,7 +72,10 @@ def _standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor
 def instance_norm(x: Tensor, gain: Tensor, bias: Tensor, epsilon: float) -> Tensor:
     require(x.rank >= 3, f"its input of shape {x.shape} has no spatial axis")
     x = _with_channels(x, gain)
-    return _standardize(x, range(2, x.rank), epsilon)[0] * _per_channel(gain, x) + _per_channel(bias, x)
+    y, gain, bias = _standardize(x, range(2, x.rank), epsilon)[0], _per_channel(gain, x), _per_channel(bias, x)
+    # PyTorch exports a group norm as an instance norm with such parameters, between two reshapes.
+    is_identity = gain.array is not None and bias.array is not None and (gain.array == 1).all() and not bias.array.any()
+    return y if is_identity else y * gain + bias
 
 
 def group_norm(node: OnnxNode) -> Tensor:

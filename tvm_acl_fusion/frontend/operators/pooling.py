@@ -13,9 +13,10 @@ from tvm_acl_fusion.frontend import sizes
 from tvm_acl_fusion.frontend.limits import MAX_ELEMENTS, require
 from tvm_acl_fusion.frontend.node import Converter, OnnxNode
 from tvm_acl_fusion.frontend.operators.elementwise import absolute, power
-from tvm_acl_fusion.frontend.operators.window import Slide, relax_window, slides, with_fixed_padding
-from tvm_acl_fusion.frontend.primitives import identity_of, pad, reduce, reducer
-from tvm_acl_fusion.frontend.tensor import Tensor, compute, constant, derive, full
+from tvm_acl_fusion.frontend.operators.indexing import scatter_elements
+from tvm_acl_fusion.frontend.operators.window import Slide, declared_slides, relax_window, slides, with_fixed_padding
+from tvm_acl_fusion.frontend.primitives import identity_of, pad, reduce, reducer, reshape
+from tvm_acl_fusion.frontend.tensor import Tensor, compute, constant, derive, full, with_sizes
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic
 from tvm_acl_fusion.schedules.ops.operators import padding_for_ceil_mode
 
@@ -92,11 +93,21 @@ def _max_indices(x: Tensor, maxima: Tensor, window: Sequence[Slide], column_majo
 
 def max_pool(node: OnnxNode) -> list[Tensor]:
     x, window = node.input(), _window(node, needs_input=True)
-    if x.is_fusable and x.rank < 5:
+    if x.is_fusable and x.rank < 6:
         y = _relax_pool("max", *with_fixed_padding(x, _rounding_down(window), constant(-math.inf, x.dtype)))
     else:
         y = pool("max", x, window)
     return [y, _max_indices(x, y, window, node.get("storage_order"))]
+
+
+def max_unpool(node: OnnxNode) -> Tensor:
+    """As in ONNX Runtime and PyTorch, the indices count within the output, whichever shape that has."""
+    x, indices = node.input(0), node.input(1)
+    window = declared_slides(node, x.shape[2:], node["kernel_shape"])
+    shape = node.sizes(2) or [*x.shape[:2], *((s.size - 1) * s.stride + s.kernel - s.begin - s.end for s in window)]
+    indices = with_sizes(indices, x.shape, f"indices of shape {indices.shape} do not fit {x.shape}")
+    zeros = full([math.prod(sizes.checked_shape(shape))], 0, x.dtype)
+    return reshape(scatter_elements(zeros, reshape(indices, [x.size]), reshape(x, [x.size]), 0), shape)
 
 
 def average_pool(node: OnnxNode) -> Tensor:
@@ -115,7 +126,7 @@ def average_pool(node: OnnxNode) -> Tensor:
         window, with_padding = [replace(new, size=n, begin=0, end=new.end - old.end) for old, new, n in pairs], False
         require(all(slide.end >= 0 for slide in window), "a window holds only padding")
     window = _rounding_down(window)
-    if x.is_fusable and x.rank < 5 and not any(is_symbolic(s.begin, s.end) for s in window):
+    if x.is_fusable and x.rank < 6 and not any(is_symbolic(s.begin, s.end) for s in window):
         return _relax_pool("avg", x, window, count_include_pad=with_padding)
     if is_symbolic(*x.shape[2:]):
         ones = full((1, 1, *x.shape[2:]), 1, x.dtype)

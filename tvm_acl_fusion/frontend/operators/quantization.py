@@ -1,8 +1,9 @@
 """Quantised operators: in the forms of `frontend.quantized` where they fit, and otherwise in plain arithmetic."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -12,10 +13,12 @@ from tvm_acl_fusion.frontend.node import Converter, OnnxNode
 from tvm_acl_fusion.frontend.operators.convolution import add_bias, convolve
 from tvm_acl_fusion.frontend.operators.elementwise import clamp, convert_type
 from tvm_acl_fusion.frontend.operators.linear import gemm, matrix_product
-from tvm_acl_fusion.frontend.primitives import along, broadcasts_to, matmul, replaced, reshape, take
-from tvm_acl_fusion.frontend.tensor import Tensor, apply, cast, constant
+from tvm_acl_fusion.frontend.operators.window import slides
+from tvm_acl_fusion.frontend.primitives import along, broadcast, broadcasts_to, matmul, reduce, replaced, reshape, take
+from tvm_acl_fusion.frontend.tensor import Tensor, apply, cast, constant, where
 
 _BYTES = frozenset({"int8", "uint8"})
+_LARGEST_EXACT = 2**24  # integer in float32
 _TARGETS = _BYTES | {"int16", "uint16"}
 
 
@@ -116,16 +119,77 @@ def _per_line(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
     return parameter
 
 
+def _dynamic_codes(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """DynamicQuantizeLinear's results as floats. The two parameters have the rank of `x`, so that kernels fuse them."""
+    low, high = (apply(f"{kind}imum", reduce(kind, x, range(x.rank)), 0) for kind in ("min", "max"))
+    scale = where(apply("equal", low, high), 1, (high - low) / 255)
+    zero = apply("round", clamp(-(low / scale), 0, 255))
+    return apply("round", x / scale) + zero, scale, zero
+
+
+def fake_quantized(x: Tensor) -> Tensor:
+    """`x` as it is after DynamicQuantizeLinear and back."""
+    codes, scale, zero = _dynamic_codes(x)
+    return (clamp(codes, 0, 255) - zero) * scale
+
+
+def dynamic_quantize(x: Tensor) -> list[Tensor]:
+    codes, scale, zero = _dynamic_codes(x)
+    zero_point = cast(reshape(zero, ()), "uint8")
+    zero_point.as_float32 = reshape(zero, ())
+    return [quantized.uncentred(codes, 0, "uint8"), reshape(scale, ()), zero_point]
+
+
+def _in_integer_kernels(
+    operands: Sequence[Tensor | None], axis: int, product: Callable[..., Tensor], of_ones: Callable[..., Tensor]
+) -> Tensor | None:
+    """The sums of ConvInteger or MatMulInteger as floats, if the weights are constant and the input has one zero point.
+
+    A zero point that comes at run time is multiplied by what the layer gives for an input of ones. `axis` is that of
+    the weights' outputs.
+    """
+    x, weights, zero, weight_zero = (*operands, None, None)[:4]
+    assert x and weights
+    integers = _less_zero_point(weights, weight_zero, axis).array
+    if integers is None or not integers.size or x.array is not None or weights.rank < 2 or (zero and zero.size != 1):
+        return None
+    weights = quantized.dequantized_weights(integers, np.ones((), "float32"), np.array(0))
+    if not zero or zero.array is not None:
+        return product(quantized.dequantized(quantized.centred(x, int(zero.array.item()) if zero else 0), 1), weights)  # type: ignore[union-attr]
+    codes, zero = quantized.dequantized(quantized.centred(x, 0), 1), reshape(cast(zero, "float32"), ())
+    totals = integers.sum(1 if axis == 0 else -2, keepdims=True)
+    if 255 * np.abs(totals).sum(tuple(range(2, totals.ndim)) if axis == 0 else ()).max() > _LARGEST_EXACT:
+        return product(codes - zero, weights)  # in float32, because the two terms would cancel inexactly
+    compensation = of_ones(constant(totals, "float32"), zero)
+    return product(codes, weights) - compensation
+
+
 def conv_integer(node: OnnxNode) -> Tensor:
-    return convolve(
-        node, _less_zero_point(node.input(0), node.optional(2), 1), _less_zero_point(node.input(1), node.optional(3), 0)
-    )
+    x, weights = node.input(0), node.input(1)
+    y = convolve(node, _less_zero_point(x, node.optional(2), 1), _less_zero_point(weights, node.optional(3), 0))
+
+    def of_ones(totals: Tensor, zero: Tensor) -> Tensor:
+        if all((slide.begin, slide.end) == (0, 0) for slide in slides(node, x.shape, weights.shape[2:])):
+            return along(reduce("sum", totals, range(1, x.rank), keepdims=False), 1, x.rank) * zero
+        return convolve(
+            replace(node, attributes=node.attributes | {"group": 1}), broadcast(zero, (1, 1, *x.shape[2:])), totals
+        )
+
+    y.as_float32 = _in_integer_kernels(node.inputs, 0, partial(convolve, node), of_ones)
+    return y
+
+
+def integer_product(operands: Sequence[Tensor | None]) -> Tensor:
+    """As MatMulInteger."""
+    a, b, a_zero, b_zero = (*operands, None, None)[:4]
+    assert a and b
+    y = matmul(_less_zero_point(a, a_zero, -2), _less_zero_point(b, b_zero, -1))
+    y.as_float32 = _in_integer_kernels(operands, -1, matrix_product, Tensor.__mul__) if a.rank > 1 else None
+    return y
 
 
 def matmul_integer(node: OnnxNode) -> Tensor:
-    return matmul(
-        _less_zero_point(node.input(0), node.optional(2), -2), _less_zero_point(node.input(1), node.optional(3), -1)
-    )
+    return integer_product(node.inputs)
 
 
 def _requantize(node: OnnxNode, total: Tensor, left_scale: Tensor, right_scale: Tensor) -> Tensor:
@@ -152,7 +216,7 @@ def _bias(node: OnnxNode, index: int, factor: float = 1) -> Tensor | None:
 
 
 def qlinear_conv(node: OnnxNode) -> Tensor:
-    if node.input().rank < 5 and (operands := _integer_operands(node, 0)):
+    if operands := _integer_operands(node, 0):
         return quantize_output(node, add_bias(convolve(node, *operands), _bias(node, 8)), 6)
     x, x_scale, x_zero, weight, weight_scale, weight_zero = map(node.input, range(6))
     total = add_bias(

@@ -6,7 +6,7 @@ computed in float32, as ONNX Runtime does.
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from tvm import relax
@@ -34,6 +34,7 @@ class _Axis:
     output: Size
     ratio: tuple[Size, Size] | Tensor  # the scale, which is not always that of the two sizes
     region: tuple[Tensor, Tensor] | None = None
+    in_float32: bool = False
 
     @property
     def is_exact(self) -> bool:
@@ -43,7 +44,7 @@ class _Axis:
     def dtype(self) -> str:
         tensors = [self.ratio] if isinstance(self.ratio, Tensor) else [scalar(x, "int64") for x in self.ratio]
         is_known = all(x.array is not None for x in (*tensors, *(self.region or ())))
-        return "float64" if is_known and not is_symbolic(self.size, self.output) else "float32"
+        return "float64" if is_known and not (self.in_float32 or is_symbolic(self.size, self.output)) else "float32"
 
     @property
     def scale(self) -> Tensor:
@@ -172,8 +173,29 @@ def _interpolate(node: OnnxNode, x: Tensor, axis: int, coordinates: Tensor, scal
     return reduce("sum", gathered * along(cast(weights, x.dtype), axis, gathered.rank), [axis + 1], keepdims=False)
 
 
+def _resize_bytes(node: OnnxNode, x: Tensor) -> Tensor:
+    """ONNX Runtime truncates a linear result, so its rounding errors show, and this repeats its float32 arithmetic."""
+    mode, axes = node.get("coordinate_transformation_mode", "asymmetric"), _axes(node, x)
+    if node["mode"] == "cubic" or node.get("antialias") or mode == "tf_crop_and_resize":
+        return apply("round", resize(replace(node, inputs=[x, *node.inputs[1:]])))
+    corners: list[tuple[Tensor, Tensor]] = [(x, constant(1, "float32"))]
+    for index, axis in enumerate(axes):
+        if not (axis.size == axis.output and axis.is_exact):
+            position = clamp(replace(axis, in_float32=True).coordinates(mode), 0, axis.size - 1)
+            below = apply("floor", position)
+            shares = below + 1 - position, position - below
+            weights = [along(where(position < axis.size - 1, share, 0.5), index, x.rank) for share in shares]
+            corners = [(_take(y, below + i, index), weights[i] * weight) for y, weight in corners for i in (0, 1)]
+    # The selection keeps a compiler from fusing each product with the sum.
+    return functools.reduce(Tensor.__add__, [where(weight > 0, y * weight, 0) for y, weight in corners])
+
+
 def resize(node: OnnxNode) -> Tensor:
     x, is_nearest = node.input(), node["mode"] == "nearest"
+    if not is_nearest and x.dtype in ("int8", "uint8"):
+        return cast(
+            clamp(_resize_bytes(node, cast(x, "float32")), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max), x.dtype
+        )
     require(is_nearest or x.dtype in dtypes.FLOATS, f"only mode='nearest' is supported for {x.dtype}")
     axes = _axes(node, x)
     shape = sizes.checked_shape([axis.output for axis in axes])

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from tvm_acl_fusion.frontend.primitives import (
     along,
     identity_of,
     item,
+    move_axis,
     positions,
     reduce,
     reducer,
@@ -33,37 +35,49 @@ def _reflected(position: Tensor, margin: float, size: Size) -> Tensor:
     return span - margin - absolute(apply("mod", absolute(position + margin), span * 2) - span)
 
 
-def _taps(node: OnnxNode, normalized: Tensor, size: Size) -> list[tuple[Tensor, Tensor | None, Tensor]]:
-    """Along one axis, each pixel that a sample reads: its index, its weight and whether it counts."""
+Tap = tuple[Tensor, Tensor | None, Tensor]  # a pixel's index along one axis, its weight, and whether it counts
+
+
+def _tap(at: Tensor, weight: Tensor | None, size: Size) -> Tap:
+    return cast(clamp(at, 0, size - 1), "int32"), weight, (at > -1) & (at < size)
+
+
+def linear_taps(position: Tensor, size: Size) -> list[Tap]:
+    below = apply("floor", position)
+    return [_tap(below, below + 1 - position, size), _tap(below + 1, position - below, size)]
+
+
+def sampled(x: Tensor, coordinates: Sequence[Tensor | list[Tap]]) -> Tensor:
+    """Interpolates rows of `x`. Each of its other axes has indices or taps, which broadcast together."""
+    rows, terms = reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])), []
+    for corner in itertools.product(*([(x, None, None)] if isinstance(x, Tensor) else x for x in coordinates)):
+        indices, weights, insides = zip(*corner, strict=True)
+        pixel = take(rows, offsets([cast(index, "int32") for index in indices], x.shape[:-1]), 0)
+        is_inside = along(functools.reduce(Tensor.__and__, filter(None, insides)), 0, pixel.rank)
+        if factors := [cast(weight, x.dtype) for weight in weights if weight]:
+            pixel *= along(functools.reduce(Tensor.__mul__, factors), 0, pixel.rank)
+        terms.append(where(is_inside, pixel, 0))
+    return functools.reduce(Tensor.__add__, terms)
+
+
+def _grid_taps(node: OnnxNode, normalized: Tensor, size: Size) -> list[Tap]:
     margin = 0 if node["align_corners"] else 0.5
     position = (normalized + 1) * (scalar(size - 1, normalized.dtype) / 2 + margin) - margin
     if node["padding_mode"] == "reflection":
         position = _reflected(position, margin, size)
     if node["padding_mode"] != "zeros":
         position = clamp(position, 0, size - 1)
-    pixels: list[tuple[Tensor, Tensor | None]] = [(apply("round", position), None)]
-    if node["mode"] != "nearest":
-        below = apply("floor", position)
-        pixels = [(below, below + 1 - position), (below + 1, position - below)]
-    return [(cast(clamp(at, 0, size - 1), "int64"), weight, (at > -1) & (at < size)) for at, weight in pixels]
+    return [_tap(apply("round", position), None, size)] if node["mode"] == "nearest" else linear_taps(position, size)
 
 
 def grid_sample(node: OnnxNode) -> Tensor:
     x, grid = node.tensors
     reason = f"a grid of shape {grid.shape} does not fit an input of shape {x.shape}"
     require(3 <= x.rank <= 5 and grid.rank == x.rank, reason)
-    grid = with_sizes(grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2), reason)
-    grid = reshape(grid, (grid.shape[0], 1, *grid.shape[1:]))
+    grid, last = with_sizes(grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2), reason), x.rank - 1
     # The grid lists the innermost axis first.
-    axes = [_taps(node, item(grid, x.rank - 1 - axis, x.rank), x.shape[axis]) for axis in range(2, x.rank)]
-    flat, planes = reshape(x, [x.size]), [positions(x.shape, 0), positions(x.shape, 1)]
-    terms = []
-    for corner in itertools.product(*axes):
-        indices, weights, insides = zip(*corner, strict=True)
-        pixel = take(flat, offsets([*planes, *indices], x.shape), 0)
-        term = functools.reduce(Tensor.__mul__, [cast(weight, x.dtype) for weight in weights if weight], pixel)
-        terms.append(where(functools.reduce(Tensor.__and__, insides), term, 0))
-    return functools.reduce(Tensor.__add__, terms)
+    axes = [_grid_taps(node, item(grid, last - axis, last), x.shape[axis]) for axis in range(2, x.rank)]
+    return move_axis(sampled(move_axis(x, 1, last), [positions(grid.shape[:-1], 0), *axes]), last, 1)
 
 
 def _bins(node: OnnxNode, low: Tensor, high: Tensor, bins: int, size: Size) -> list[Tensor]:

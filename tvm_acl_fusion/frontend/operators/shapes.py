@@ -3,6 +3,8 @@
 import itertools
 import math
 
+from tvm import relax
+
 from tvm_acl_fusion.frontend import dtypes, primitives, sizes
 from tvm_acl_fusion.frontend.dynamic import read_sizes
 from tvm_acl_fusion.frontend.limits import MAX_ELEMENTS, require
@@ -16,6 +18,7 @@ from tvm_acl_fusion.frontend.tensor import (
     broadcast_size,
     cast,
     constant,
+    derive,
     from_entries,
     from_proto,
     guard,
@@ -203,9 +206,26 @@ def pad(node: OnnxNode) -> Tensor:
         return primitives.pad(x, widths, value if value and value.size else constant(node.get("value", 0), x.dtype))
     crops = [(sizes.minimum(begin, 0), sizes.minimum(end, 0)) for begin, end in widths]
     x = primitives.pad(x, crops)
-    for axis, (width, crop) in enumerate(zip(widths, crops, strict=True)):
-        if width != crop:
-            x = take(x, _padding_sources(node["mode"], x.shape[axis], width[0] - crop[0], width[1] - crop[1]), axis)
+    widths = [(begin - crop[0], end - crop[1]) for (begin, end), crop in zip(widths, crops, strict=True)]
+    flat, mode = (
+        [width for pair in widths for width in pair],
+        {"reflect": "reflect", "edge": "replicate"}.get(node["mode"]),
+    )
+    if mode and x.is_fusable and x.array is None and not is_symbolic(*flat) and any(flat):
+        # A conv can do this padding as it loads, if one reflection gives it.
+        needs = [
+            (size, max(pair) + 1 if mode == "reflect" else 1)
+            for size, pair in zip(x.shape, widths, strict=True)
+            if any(pair)
+        ]
+        if all(sizes.guess(size) >= least and not sizes.depends_on_data(size) for size, least in needs):
+            for size, least in needs:
+                sizes.require_at_least(size, least, "its input is no larger than its padding", is_assumption=True)
+            shape = [size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)]
+            return derive(lambda value: relax.op.nn.pad(value, flat, mode), [x], shape)
+    for axis, width in enumerate(widths):
+        if width != (0, 0):
+            x = take(x, _padding_sources(node["mode"], x.shape[axis], *width), axis)
     return x
 
 

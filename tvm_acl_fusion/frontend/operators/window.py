@@ -64,20 +64,27 @@ def declared_slides(node: OnnxNode, image: Sequence[Size], kernel: Sequence[int]
     require(min(kernel) > 0, f"the kernel of shape {tuple(kernel)} is empty")
     strides, dilations = per_axis(node, "strides", count, 1), per_axis(node, "dilations", count, 1)
     pads = per_axis(node, "pads", 2 * count, 0)
-    require(node.get("auto_pad", "NOTSET") == "NOTSET" or not any(pads), "it has both pads and auto_pad")
     return [Slide(image[i], kernel[i], strides[i], dilations[i], pads[i], pads[count + i]) for i in range(count)]
+
+
+def require_same_pads(node: OnnxNode, window: Sequence[Slide]) -> None:
+    """Some converters write the pads that `auto_pad` stands for beside it."""
+    given = node.get("pads") or ()
+    for width, own in zip(given, relax_window(window)["padding"], strict=False) if any(given) else ():
+        sizes.require_equal(own, width, "it has both pads and auto_pad, and they disagree")
 
 
 def slides(node: OnnxNode, shape: Sequence[Size], kernel: Sequence[int]) -> list[Slide]:
     """The window of a convolution or pool over an input of `shape`, with explicit padding."""
     result = []
     for slide in declared_slides(node, shape[2:], kernel):
-        pads = slide.begin, slide.end
+        pads = (slide.begin, slide.end) if node["auto_pad"] == "NOTSET" else (0, 0)
         if node["auto_pad"].startswith("SAME"):
             pads = share_padding(slide.extent - 1 - (slide.size - 1) % slide.stride, node["auto_pad"])
         # With auto_pad, the specification's output size is the same in both modes.
         ceil_mode = bool(node.get("ceil_mode")) and node["auto_pad"] == "NOTSET"
         result.append(Slide(slide.size, slide.kernel, slide.stride, slide.dilation, *pads, ceil_mode))
+    require_same_pads(node, result)
     for slide in result:
         sizes.require_at_least(slide.output, 1, f"the window is larger than the padded input {tuple(shape)}")
     checked_shape([*shape[:2], *(slide.begin + slide.size + slide.end for slide in result)])
