@@ -86,19 +86,19 @@ def _time(seconds: float) -> float:
     return statistics.median(times)
 
 
-def _worker() -> ProcessPoolExecutor:
+def worker() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def race(workers: dict[str, ProcessPoolExecutor], job: Job, rounds: int, seconds: float = 0.25) -> dict[str, float]:
-    loads = [worker.submit(_load, engine, job) for engine, worker in workers.items()]
+    loads = [process.submit(_load, engine, job) for engine, process in workers.items()]
     for load in loads:
         load.result()
     samples: dict[str, list[float]] = {engine: [] for engine in workers}
     for _ in range(rounds):
-        for engine, worker in workers.items():
-            time.sleep(SETTLE)
-            samples[engine].append(worker.submit(_time, seconds).result())
+        for engine, process in workers.items():
+            time.sleep(SETTLE * (job.threads > 1))
+            samples[engine].append(process.submit(_time, seconds).result())
     return {engine: statistics.median(times) for engine, times in samples.items()}
 
 
@@ -125,7 +125,7 @@ def peers_of(job: Job) -> list[str]:
 def latencies(jobs: Sequence[Job], names: list[str], rounds: int) -> None:
     peers, ours = peers_of(jobs[0]), [name for name in names if name in ("ours", "tuned")]
     print_header("model", "input", *(f"{name}, ms" for name in names), *(f"speed-up, {name}" for name in ours))
-    workers, ratios = {name: _worker() for name in names}, []
+    workers, ratios = {name: worker() for name in names}, []
     for job in jobs:
         times = race(workers, job, rounds)
         ratios.append([min(times[peer] for peer in peers) / times[name] for name in ours])
@@ -133,8 +133,8 @@ def latencies(jobs: Sequence[Job], names: list[str], rounds: int) -> None:
         print_row(label, shape, *(times[name] * 1e3 for name in names), *(f"{ratio:.2f}×" for ratio in ratios[-1]))
     means = [f"**{statistics.geometric_mean(column):.2f}×**" for column in zip(*ratios, strict=True)]
     print_row("geometric mean", *[""] * (1 + len(names)), *means)
-    for worker in workers.values():
-        worker.shutdown()
+    for process in workers.values():
+        process.shutdown()
 
 
 def _cost(engine: str, job: Job) -> tuple[float, float]:
@@ -186,8 +186,8 @@ def _with_new_weights(source: Path, path: Path) -> None:
 
 
 def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    with _worker() as worker:
-        return worker.submit(function, *arguments).result()
+    with worker() as process:
+        return process.submit(function, *arguments).result()
 
 
 def costs(job: Job, folder: Path) -> None:
@@ -212,7 +212,7 @@ def costs(job: Job, folder: Path) -> None:
         print(f"\nA chain of {layers} convs compiles in {_apart(_compile, chain, saved.model):.2f} s")
     if job.target == "cpu":
         _chain(1, chain.model)
-        with _worker() as first, _worker() as second:
+        with worker() as first, worker() as second:
             times = race({"ours": first, "ONNX Runtime": second}, chain, rounds=5)
         print("\nOne call of one conv:", ", ".join(f"{name} {seconds * 1e6:.1f} µs" for name, seconds in times.items()))
 
@@ -245,7 +245,7 @@ def contention(jobs: Sequence[Job], rounds: int) -> None:
     columns = ["idle", "beside two busy processes", "CPU from an old thread", "CPU from a new thread"]
     print_header("model", "engine", *(f"{column}, ms" for column in columns))
     for job in jobs:
-        with _worker() as first, _worker() as second:
+        with worker() as first, worker() as second:
             workers = {"ours": first, "ONNX Runtime": second}
             idle = race(workers, job, rounds)
             cpu = {name: [w.submit(_cpu_seconds, new).result() for new in (False, True)] for name, w in workers.items()}

@@ -32,6 +32,9 @@ from tvm_acl_fusion.schedules.ops.dims import is_symbolic, typical
 from tvm_acl_fusion.schedules.ops.kernel import Config, Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, GpuTarget, Target
 
+_LEAST_BAND = 24  # tiles, which repay fetching the weights from beyond L2
+_STREAMING_RATIO = 8  # of the transformed tiles' bytes to the weights'
+
 
 @dataclass(frozen=True)
 class BandedWinogradConfig(winograd.WinogradConfig):
@@ -77,12 +80,15 @@ class BandedWinograd(winograd.Winograd):
         return super().check(problem, target) or (Declined("it needs a CPU") if isinstance(target, GpuTarget) else None)
 
     def cpu_configs(self, problem: Problem, size: int, target: CpuTarget) -> list[tuple[float, Config]]:
-        """Each band reads all the weights, so they must stay in cache, and there must be bands for every thread."""
+        """Each band reads all the weights, so they must be small. There must be bands for every thread."""
         cycles, tile = winograd.cpu_gemm_tiles(problem, size, target)[0]
         count, scratch_bytes = typical(math.prod(tile_grid(problem, size))), winograd.scratch_bytes(problem, size)
-        if batched_gemm(problem, size).inputs[1].nbytes > 3 * target.core.l2_bytes // 2 or count < 16 * tile.m0:
+        weight_bytes, l2_bytes = batched_gemm(problem, size).inputs[1].nbytes, target.core.l2_bytes
+        least_band = _LEAST_BAND if weight_bytes > 3 * l2_bytes // 4 and not target.is_neon else 1
+        may_stream = not target.is_neon and scratch_bytes >= _STREAMING_RATIO * weight_bytes
+        if (weight_bytes > 3 * l2_bytes // 2 and not may_stream) or count < 16 * tile.m0:
             return []
-        block = max(1, target.core.l2_bytes // 4 * count // (scratch_bytes * tile.m0))
+        block = max(ceil_div(least_band, tile.m0), l2_bytes // 4 * count // (scratch_bytes * tile.m0))
         config = BandedWinogradConfig(size, replace(tile, block=block), block * tile.m0)
         moving = scratch_bytes / target.core.warm_bytes_a_cycle * 1.2
         return [(cycles + max(moving, winograd.neon_transform_cycles(problem, size, target)), config)]
