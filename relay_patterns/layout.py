@@ -60,7 +60,12 @@ class _Propagator(Writer):
     def __init__(self) -> None:
         super().__init__()
         self.laid_out: dict[relax.Var, _LaidOut] = {}
+        self.positions: dict[Expr, int] = {}
         self._made: dict[tuple[Expr, Shape, Shape], Expr] = {}
+
+    def keep(self, binding: relax.Binding) -> None:
+        self.positions[binding.var] = len(self.bindings)
+        super().keep(binding)
 
     def find(self, expr: Expr) -> _LaidOut:
         return self.laid_out.get(expr) or _LaidOut(expr, tuple(range(len(known_shape(expr)))))
@@ -123,7 +128,10 @@ def _windowed(writer: _Propagator, call: Expr) -> _LaidOut | None:
 
 
 def _elementwise(writer: _Propagator, call: Expr) -> _LaidOut | None:
-    """Adopts the layout of its largest operand, and among equals that of one that is transposed."""
+    """Adopts the layout of its largest operand.
+
+    Among equals it is one that is transposed, and then the latest, whose kernel can take this operator as an epilogue.
+    """
     if op_name(call) in ("quantize", "dequantize") and any(map(shape_of, call.args[1:])):
         return None  # its parameters follow an axis, and do not broadcast
     shape = known_shape(call)
@@ -132,12 +140,11 @@ def _elementwise(writer: _Propagator, call: Expr) -> _LaidOut | None:
     def shifted(axes: Axes, by: int) -> Axes:
         return tuple(None if axis is None or axis + by < 0 else axis + by for axis in axes)
 
-    def weight(arg: Expr) -> tuple[bool, int, bool]:
-        return (
-            not is_constant(arg),
-            typical(math.prod(known_shape(arg))),
-            writer.find(arg).axes != tuple(range(len(known_shape(arg)))),
-        )
+    def weight(arg: Expr) -> tuple[bool, int, bool, int]:
+        laid_out = writer.find(arg)
+        order = _non_unit_axes(known_shape(arg), laid_out.axes)
+        size = typical(math.prod(known_shape(arg)))
+        return not is_constant(arg), size, order != sorted(order), writer.positions.get(laid_out.data, -1)
 
     lead = max(tensors, key=weight)
     axes = shifted(writer.find(lead).axes, len(shape) - len(known_shape(lead)))
@@ -243,6 +250,8 @@ def _along_axes(writer: _Propagator, call: Expr) -> _LaidOut | None:
         used = tuple(range(rank)) if axis is None else ints(axis)
     used = tuple(axis % rank for axis in used)
     axes = writer.layout_with(x, used)
+    if name == "nn.pad" and call.attrs.pad_mode != "constant" and rank in (4, 5) and min(used, default=0) > 1:
+        axes = (0, *range(2, rank), 1)  # a conv is likely to follow, and can then pad as it loads
     data, moved = writer.in_layout(x, axes, call), [axes.index(axis) for axis in used]
     if name == "strided_slice":
         new = R.strided_slice(data, moved, *call.args[2:], assume_inbound=call.attrs.assume_inbound)

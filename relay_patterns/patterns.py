@@ -39,11 +39,12 @@ from tvm_acl_fusion.schedules.ops import (
     Reduce,
     Resize,
     RmsNorm,
+    Sample,
     Softmax,
     Window,
 )
 
-_RECURRENT = "acl.recurrent"
+_OWN_OPERATORS: dict[str | None, type[Operator]] = {f"acl.{kind.__name__}": kind for kind in (Recurrent, Sample)}
 
 
 @dataclass(frozen=True)
@@ -130,9 +131,10 @@ def _group_norm(call: Expr) -> Matched | Declined:
     return GroupNorm(int(attrs.num_groups), float(attrs.epsilon)), call.args[:1]
 
 
-def recurrent_call(op: Recurrent, operands: Sequence[Expr], result: ir.Type) -> Expr:
-    """Relax has no recurrent operator, so a call that only `match_call` knows stands for one."""
-    return relax.call_pure_packed(_RECURRENT, ir.StringImm(msgspec.json.encode(op).decode()), *operands, ty_args=result)
+def own_call(op: Recurrent | Sample, operands: Sequence[Expr], result: ir.Type) -> Expr:
+    """For an operator that Relax lacks: a call that only `match_call` knows."""
+    settings = ir.StringImm(msgspec.json.encode(op).decode())
+    return relax.call_pure_packed(f"acl.{type(op).__name__}", settings, *operands, ty_args=result)
 
 
 def _concat(call: Expr) -> Matched | Declined:
@@ -232,8 +234,8 @@ def match_call(call: Expr) -> Matched | Declined:
     name = str(op_name(call))
     if name in SIMPLE_OPERATORS:
         return SIMPLE_OPERATORS[name](call)
-    if name == "call_pure_packed" and getattr(call.args[0], "global_symbol", None) == _RECURRENT:
-        return msgspec.json.decode(str(call.args[1].value), type=Recurrent), call.args[2:]
+    if name == "call_pure_packed" and (kind := _OWN_OPERATORS.get(getattr(call.args[0], "global_symbol", None))):
+        return msgspec.json.decode(str(call.args[1].value), type=kind), call.args[2:]
     if name not in ROOTS:
         return Declined("no fused kernel computes it")
     root = ROOTS[name]

@@ -14,10 +14,11 @@ from tvm_acl_fusion.schedules.algorithms.elementwise import ElementwiseLoop
 from tvm_acl_fusion.schedules.algorithms.gemm import Direct, Gemm, Indirect
 from tvm_acl_fusion.schedules.algorithms.group_norm import ChunkedGroupNorm
 from tvm_acl_fusion.schedules.algorithms.norm import RowLayerNorm, RowSoftmax
-from tvm_acl_fusion.schedules.algorithms.pool import WindowPool
+from tvm_acl_fusion.schedules.algorithms.pool import CpuAveragePool, WindowPool
+from tvm_acl_fusion.schedules.algorithms.rearrange import Rearrangement
 from tvm_acl_fusion.schedules.algorithms.recurrent import RecurrentLoop
 from tvm_acl_fusion.schedules.algorithms.reduce import AxisReduction
-from tvm_acl_fusion.schedules.algorithms.resize import Interpolation
+from tvm_acl_fusion.schedules.algorithms.resize import BilinearSampling, Interpolation
 from tvm_acl_fusion.schedules.algorithms.winograd import Winograd
 from tvm_acl_fusion.schedules.algorithms.winograd_banded import BandedWinograd
 from tvm_acl_fusion.schedules.algorithms.winograd_on_the_fly import OnTheFlyWinograd
@@ -37,8 +38,11 @@ ALGORITHMS: list[Algorithm] = [
     Depthwise(),
     MobileDepthwise(),
     WindowPool(),
+    CpuAveragePool(),
     AxisReduction(),
     Interpolation(),
+    BilinearSampling(),
+    Rearrangement(),
     RowSoftmax(),
     RowLayerNorm(),
     ChunkedGroupNorm(),
@@ -75,8 +79,8 @@ class Choice(NamedTuple):
             return Declined(f"{self.algorithm.method} does not compute this operator")
         return self.algorithm.check(problem, target) or self.algorithm.check_config(problem, self.config, target)
 
-    def plan(self, problem: Problem, epilogue: Epilogue) -> list[Launch]:
-        self.algorithm.plan(plan := Plan(problem, epilogue), self.config)
+    def plan(self, problem: Problem, epilogue: Epilogue, has_constant_weights: bool = True) -> list[Launch]:
+        self.algorithm.plan(plan := Plan(problem, epilogue, has_constant_weights), self.config)
         return plan.launches
 
 

@@ -77,8 +77,8 @@ class Launch(NamedTuple):
 class Plan:
     """Collects the kernel launches that solve one problem. The last one applies the epilogue."""
 
-    def __init__(self, problem: Problem, epilogue: Epilogue) -> None:
-        self.problem, self._epilogue = problem, epilogue
+    def __init__(self, problem: Problem, epilogue: Epilogue, has_constant_weights: bool = True) -> None:
+        self.problem, self._epilogue, self.has_constant_weights = problem, epilogue, has_constant_weights
         self.inputs = [Operand(*pair) for pair in enumerate(problem.inputs)]
         self.launches: list[Launch] = []
 

@@ -61,11 +61,16 @@ def pack_depthwise_weights(kernel: Kernel, weights: Placeholder) -> Element:
     return lambda *i: weights(i[-1], *i[:-1], 0)
 
 
-def fetch_pixel(codegen: Codegen, source: Argument, channels: int, offset: Expr, point: Point) -> Expr:
-    """The stored values that a point's output channels read. The output has so many `channels`."""
+def fetch_pixel(codegen: Codegen, source: Argument, channels: int, offset: Expr, point: Point, step: int = 1) -> Expr:
+    """The stored values that a point's output channels read, of so many in all. Its column is a multiple of `step`."""
     multiplier, stride = channels // source.info.shape[-1], source.info.strides[-1]
     if multiplier == 1 or point.lanes == 1:
         return codegen.fetch(source, offset + point.column // multiplier * stride, point.lanes, stride)
+    if step % multiplier == point.lanes % multiplier == 0:
+        values = let(
+            codegen.fetch(source, offset + point.column // multiplier * stride, point.lanes // multiplier, stride)
+        )
+        return tirx.Shuffle([values] * multiplier, [lane // multiplier for lane in range(point.lanes)])
     return source[offset + tirx.Ramp(tirx.convert(point.column), 1, point.lanes) // multiplier * stride]
 
 
@@ -99,7 +104,10 @@ def _steps(width: Axis, span: Span) -> Iterator[tuple[Expr, Axis, Span]]:
 def depthwise(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: Argument, weights: Argument) -> None:
     config, (*outer, width) = kernel.config, window_axes(kernel.problem)
     *lines, _, channels = kernel.problem.output.shape
-    in_integers = is_integer(kernel.problem)
+    in_integers, step = (
+        is_integer(kernel.problem),
+        math.gcd(config.n0, channels // math.gcd(config.channel_splits, channels)),
+    )
     multiply_add = codegen.multiply_add(S16 if in_integers else config.dot)
     bias, writer = (None, writer) if in_integers else writer.split_bias()
 
@@ -107,7 +115,7 @@ def depthwise(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: 
         return stored if config.dot == FLOAT16 else widen(stored, info, codegen.math)
 
     def load_pixel(offset: Expr, point: Point) -> Expr:
-        stored = fetch_pixel(codegen, source, channels, offset, point)
+        stored = fetch_pixel(codegen, source, channels, offset, point, step)
         return centred(stored, source.info) if in_integers else operand(stored, source.info)
 
     def load_weights(tap: Expr, point: Point) -> Expr:

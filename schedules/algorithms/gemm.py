@@ -21,7 +21,7 @@ from tvm_acl_fusion.schedules.gpu.mobile.gemm import PointerTile
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR
 from tvm_acl_fusion.schedules.ops import MAX_ELEMENTS, Conv, ConvTranspose, Declined, MatMul, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
-from tvm_acl_fusion.schedules.ops.dots import DOTS, FLOAT32, TENSOR_CORE_DOTS, Dot
+from tvm_acl_fusion.schedules.ops.dots import DOTS, FLOAT32, SPLIT_K_DOTS, TENSOR_CORE_DOTS, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, GpuTarget, Target
 
@@ -35,10 +35,11 @@ def _float_offset(gemm: Contraction, tile: GemmTile) -> int:
 
 def _emit_gemm(kernel: Kernel, gemm: Contraction, writer: EpilogueWriter, operands: Mapping[str, Argument]) -> None:
     problem, dot, codegen = kernel.problem, kernel.config.dot, writer.codegen
-    source, weights = operands["source"], operands["weights"]
+    source, weights, unpacked = operands["source"], operands.get("weights") or operands["right"], "right" in operands
     table, compensation = operands.get("indirection"), operands.get("compensation")
     if dot.is_packed:
-        source, weights = source.seen_as(gemm.source), weights.seen_as(TensorInfo(weights.info.shape[:-1], "int32"))
+        source = source.seen_as(gemm.source)
+        weights = weights if unpacked else weights.seen_as(TensorInfo(weights.info.shape[:-1], "int32"))
 
     def look_up(g: Expr, m: Expr, tap: Expr) -> tuple[Expr, Expr]:
         assert table and isinstance(gemm, Convolution)
@@ -63,6 +64,7 @@ def _emit_gemm(kernel: Kernel, gemm: Contraction, writer: EpilogueWriter, operan
         padding,
         dequantize,
         compensation=compensation if starts_compensated else None,
+        unpacked=unpacked,
     )
     kernel.config.emit(gemm, gemm_operands, writer)
 
@@ -94,6 +96,11 @@ def check_auxiliary_size(method: str, elements: Size) -> Declined | None:
 def _has_window(problem: Problem) -> bool:
     """A pointwise conv's input is a matrix already."""
     return isinstance(problem.op, Conv) and not Convolution(problem).is_pointwise
+
+
+def _packs_as_it_loads(tile: GemmTile) -> bool:
+    """Integers need the sums of their weights, and a mobile GPU's pointer counts on panels."""
+    return tile.dot in (FLOAT32, *SPLIT_K_DOTS, *TENSOR_CORE_DOTS) and not isinstance(tile, PointerTile)
 
 
 class _SingleGemm(Algorithm):
@@ -181,8 +188,11 @@ class _SingleGemm(Algorithm):
             packed = replace(k_packing.weight_element(problem, dot), shape=(*packed.shape, dot.pack))
         in_pairs = isinstance(config, PointerTile) and config.pairs_weights
         packer = packing.pack_weights_in_pairs if in_pairs else packing.pack_weights
-        panels = plan.add(packer, weights, packed, dot, packing.weights_only(problem))
-        operands = {"source": self.plan_source(plan, config), "weights": panels, **self.plan_indirection(plan, config)}
+        if isinstance(problem.op, MatMul) and not plan.has_constant_weights and _packs_as_it_loads(config):
+            panels = {"right": plan.inputs[1]}
+        else:
+            panels = {"weights": plan.add(packer, weights, packed, dot, packing.weights_only(problem))}
+        operands = {"source": self.plan_source(plan, config), **panels, **self.plan_indirection(plan, config)}
         # A CPU's inner loop has no bounds checks, so a row that is found by pointer points to zeros in the padding.
         by_pointer = isinstance(self, Indirect) or isinstance(problem.op, ConvTranspose)
         if (isinstance(config, CpuTile) and by_pointer) or self._gpu_needs_zero_row(problem, config):

@@ -4,11 +4,14 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 from tvm import te, tirx
 
-from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel, tir_kernel
+from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Emitter, Plan, te_kernel, tir_kernel
+from tvm_acl_fusion.schedules.algorithms.depthwise import DepthwiseConfig, cpu_config
 from tvm_acl_fusion.schedules.codegen.backend import Codegen, EpilogueWriter
 from tvm_acl_fusion.schedules.codegen.builder import (
     Accumulators,
@@ -24,10 +27,13 @@ from tvm_acl_fusion.schedules.codegen.contraction import Axis, pixel_offset, win
 from tvm_acl_fusion.schedules.codegen.conversion import widen
 from tvm_acl_fusion.schedules.codegen.indexing import Expr, all_of, ceil_div, filled, guarded, unravel
 from tvm_acl_fusion.schedules.codegen.teams import REDUCTIONS
-from tvm_acl_fusion.schedules.ops import Elementwise, Epilogue, Pool, Step
-from tvm_acl_fusion.schedules.ops.kernel import Kernel
+from tvm_acl_fusion.schedules.ops import Declined, Elementwise, Epilogue, Pool, Step
+from tvm_acl_fusion.schedules.ops.dots import FLOAT32
+from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
+from tvm_acl_fusion.schedules.ops.targets import CpuTarget, Target
 
 _LARGEST_UNROLLED = 25  # taps
+_SPAN = 8  # pixels, on a CPU
 
 
 def _may_be_empty(axis: Axis) -> bool:
@@ -71,7 +77,7 @@ def pool(kernel: Kernel, source: Placeholder) -> Element:
 
 
 def pool_by_spans(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: Argument) -> None:
-    """A small window in the loop nest of a depthwise conv, for chains."""
+    """A small window in the loop nest of a depthwise conv."""
     op, config, (height, width) = kernel.problem.op, kernel.config, window_axes(kernel.problem)
     assert isinstance(op, Pool)
     batch, _, _, channels = kernel.problem.output.shape
@@ -97,6 +103,16 @@ def pool_by_spans(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, sour
                 if op.kind != "max":
                     value = value / filled(_divisor(op, (height, width), (output_y, x)), point.lanes)
                 writer.write(point.row * width.outputs + x, point.column, value, point.lanes)
+
+
+@tir_kernel
+def cpu_average_pool(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: Argument) -> None:
+    """The borders have code of their own, and neighbours share their loads."""
+    pool_by_spans(replace(kernel, config=cpu_span(kernel.problem, codegen.lanes)), codegen, writer, source)
+
+
+def cpu_span(problem: Problem, lanes: int) -> DepthwiseConfig:
+    return cpu_config(problem, _SPAN, lanes, FLOAT32)
 
 
 @tir_kernel
@@ -137,9 +153,21 @@ def clipped_pool(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, sourc
 
 class WindowPool(Algorithm):
     operators = (Pool,)
+    emitter: ClassVar[Emitter] = staticmethod(pool)
 
     def plan(self, plan: Plan, config: None) -> None:
         op = plan.problem.op
         assert isinstance(op, Pool)
         is_small = op.window.rank == 2 and math.prod(op.kernel) <= _LARGEST_UNROLLED
-        plan.finish(pool if is_small else clipped_pool, {"source": plan.inputs[0]})
+        plan.finish(self.emitter if is_small else clipped_pool, {"source": plan.inputs[0]})
+
+
+class CpuAveragePool(WindowPool):
+    emitter = staticmethod(cpu_average_pool)
+
+    def check(self, problem: Problem, target: Target | None) -> Declined | None:
+        applies = isinstance(target, CpuTarget) and isinstance(problem.op, Pool) and problem.op.kind == "average"
+        return None if applies else Declined("it is for averages on a CPU")
+
+    def cost(self, problem: Problem, target: Target) -> float:
+        return -1

@@ -1,12 +1,18 @@
-"""Nearest-neighbour and bilinear resizing, with coordinates in exact integer arithmetic."""
+"""Nearest-neighbour and bilinear resizing, with coordinates in exact integer arithmetic, and sampling."""
+
+import functools
+import itertools
+import operator
 
 from tvm import tirx
 
 from tvm_acl_fusion.schedules.algorithms.base import Algorithm, Plan, te_kernel
 from tvm_acl_fusion.schedules.codegen.compute import Element, Placeholder
-from tvm_acl_fusion.schedules.codegen.indexing import Expr
-from tvm_acl_fusion.schedules.ops import MAX_ELEMENTS, Resize
-from tvm_acl_fusion.schedules.ops.dims import Size, exact_quotient, is_symbolic
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, as_float
+from tvm_acl_fusion.schedules.codegen.intrinsics import opaque
+from tvm_acl_fusion.schedules.codegen.math import select
+from tvm_acl_fusion.schedules.ops import MAX_ELEMENTS, Resize, Sample
+from tvm_acl_fusion.schedules.ops.dims import Size, exact_quotient, is_symbolic, to_tir
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
 
 
@@ -52,6 +58,39 @@ def resize(kernel: Kernel, source: Placeholder) -> Element:
         return upper * (1.0 - down) + lower * down
 
     return element
+
+
+@te_kernel
+def sample(kernel: Kernel, source: Placeholder, rows: Placeholder, columns: Placeholder) -> Element:
+    """It selects and never branches, so that it vectorises along the samples too."""
+
+    def taps(position: Expr, size: Size) -> list[tuple[Expr, Expr, Expr]]:
+        """Each neighbour's index, its weight and whether it is in the image. NaN is far outside."""
+        end, last = as_float(size), to_tir(size - 1)
+        position = opaque(select(position > -2.0, select(position < end + 1.0, position, -2.0), -2.0))
+        below = opaque(tirx.floor(position))
+        share = opaque(position - below)
+        return [
+            (tirx.max(tirx.min(at.astype("int32"), last), 0), weight, tirx.And(at > -1.0, at < end))
+            for at, weight in [(below, 1.0 - share), (below + 1.0, share)]
+        ]
+
+    def element(n: Expr, nth: Expr, c: Expr) -> Expr:
+        down, across = map(taps, (rows(n, nth, 0), columns(n, nth, 0)), source.info.shape[1:])
+        terms = [
+            select(tirx.And(has_row, has_column), source(n, y, x, c) * (upper * left), 0.0)
+            for (y, upper, has_row), (x, left, has_column) in itertools.product(down, across)
+        ]
+        return functools.reduce(operator.add, terms)
+
+    return element
+
+
+class BilinearSampling(Algorithm):
+    operators = (Sample,)
+
+    def plan(self, plan: Plan, config: None) -> None:
+        plan.finish(sample, dict(zip(("source", "rows", "columns"), plan.inputs, strict=True)))
 
 
 class Interpolation(Algorithm):

@@ -55,6 +55,7 @@ class GemmOperands(NamedTuple):
     dequantize: Callable[[Expr, Expr, Expr], Expr] = lambda accumulator, group, column: accumulator
     wraps: bool = False  # whether integer accumulators may overflow, and must then wrap
     compensation: Argument | None = None  # for the source's zero point, if the accumulators start from it
+    unpacked: bool = False  # whether `weights` is a matmul's right operand as it lies, and not panels
 
 
 class Codegen(ABC):

@@ -284,6 +284,11 @@ class MatrixProduct(Contraction):
     def result(self, g: Expr, m: Expr) -> tuple[Expr, Expr, Expr]:
         return g * self.m + m, 0, True
 
+    def right_offset(self, right: TensorInfo, g: Expr) -> Expr:
+        """Where a group's matrix starts in a right operand that is not packed."""
+        strides = broadcast_strides(right, len(self.space) + 1)
+        return right.offset + (0 if self.groups == 1 else offset_of(g, self.space[:-1], strides[:-2]))
+
 
 def broadcast_strides(tensor: TensorInfo, rank: int) -> list[Size]:
     """The tensor's strides when it is broadcast to `rank` axes."""

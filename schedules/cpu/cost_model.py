@@ -6,7 +6,7 @@ from dataclasses import replace
 from tvm_acl_fusion.schedules.codegen.builder import summation_block
 from tvm_acl_fusion.schedules.codegen.contraction import Contraction
 from tvm_acl_fusion.schedules.codegen.indexing import ceil_div, round_up
-from tvm_acl_fusion.schedules.cpu.gemm import CpuTile
+from tvm_acl_fusion.schedules.cpu.gemm import LEAST_WIDENED_ROWS, CpuTile
 from tvm_acl_fusion.schedules.cpu.micro_kernels import MicroKernel, micro_kernel
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
 from tvm_acl_fusion.schedules.ops.dots import FLOAT16, Dot
@@ -14,7 +14,6 @@ from tvm_acl_fusion.schedules.ops.targets import CpuTarget
 
 _LEAST_BLOCK_ROWS = 64  # each block fetches the weights again, so a smaller one would wait for them
 _ROW_POINTERS = 8  # that fit in general-purpose registers
-_LEAST_WIDENED_ROWS = 192  # that share the widening of a panel of halves
 _LEAST_SYMBOLIC = 24
 _SPILLED_TOTALS = 1.04  # the cost of blocked sums of halves whose totals are on the stack
 _EMULATED_DOT_COST = 3  # instructions for a dot product that the CPU lacks
@@ -78,7 +77,7 @@ def ranked(
     slowness = _EMULATED_DOT_COST if dot.pack > 1 and dot not in target.dots else 1
     length, largest_m0 = row_length or gemm.m, target.registers if row_length else _ROW_POINTERS
     candidates = _register_tiles(length, gemm, largest_m0, micro_kernel(dot, target))
-    least_block_rows = _LEAST_WIDENED_ROWS if widens_panels else _LEAST_BLOCK_ROWS if is_symbolic(gemm.m) else 1
+    least_block_rows = LEAST_WIDENED_ROWS if widens_panels else _LEAST_BLOCK_ROWS if is_symbolic(gemm.m) else 1
     gemm, estimates = gemm.at_typical_size(), []
     k, blocks = gemm.taps * gemm.k, _cache_blocks(gemm, target)
     for cycles, m0, n0 in candidates:

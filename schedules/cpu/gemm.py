@@ -23,6 +23,7 @@ from tvm_acl_fusion.schedules.codegen.builder import (
     Array,
     MultiplyAdd,
     branch_on_tile_size,
+    if_else,
     let,
     loop,
     pragma,
@@ -31,7 +32,7 @@ from tvm_acl_fusion.schedules.codegen.builder import (
     summation_block,
     when,
 )
-from tvm_acl_fusion.schedules.codegen.contraction import Contraction, Convolution
+from tvm_acl_fusion.schedules.codegen.contraction import Contraction, Convolution, MatrixProduct
 from tvm_acl_fusion.schedules.codegen.indexing import (
     Expr,
     adjacent,
@@ -51,11 +52,12 @@ from tvm_acl_fusion.schedules.cpu.gemm_source import HELPERS, Reader, Source
 from tvm_acl_fusion.schedules.cpu.micro_kernels import Initial, micro_kernel
 from tvm_acl_fusion.schedules.cpu.rows import Band, vectors
 from tvm_acl_fusion.schedules.ops import Declined, TensorInfo
-from tvm_acl_fusion.schedules.ops.dims import Size, is_at_least, is_symbolic, known_divisor, typical
+from tvm_acl_fusion.schedules.ops.dims import Size, is_at_least, is_symbolic, known_divisor, to_tir, typical
 from tvm_acl_fusion.schedules.ops.dots import FLOAT16, FLOAT32, Dot
 from tvm_acl_fusion.schedules.ops.targets import CACHE_LINE, CpuTarget, Target
 
 _WIDENED = 128  # values of each row
+LEAST_WIDENED_ROWS = 192  # that share the packing or the widening of a panel
 
 
 def prefetch(array: Array, index: Expr) -> None:
@@ -229,18 +231,24 @@ class _LoopNest:
     def _parallel_tiles(self, tiles: Size) -> Iterator[_Work]:
         """Threads take consecutive runs of the work, so each keeps a panel or a block in its own cache."""
         contraction, n0 = self.contraction, self.config.n0
-        block = min(self.config.block, typical(tiles))
+        unpacked = self.operands.unpacked
+        longest = max(self.config.block, unpacked * ceil_div(LEAST_WIDENED_ROWS, self.config.m0))
+        block = min(longest, typical(tiles))
+        if unpacked and not is_symbolic(tiles):
+            block = ceil_div(tiles, ceil_div(tiles, block))
         panels, length = ceil_div(contraction.n, n0), contraction.taps * contraction.k
         self._prefetch_step = ceil_div(n0, block) if block * CACHE_LINE >= n0 else 0
-        if self.codegen.target.is_neon and block == 1 < typical(tiles):  # the weights stay in cache
+        if unpacked or (self.codegen.target.is_neon and block == 1 < typical(tiles)):  # the weights stay in cache
             self._prefetch_step = 0
-        if is_symbolic(tiles) and self.config.block > 1:  # blocks of equal size, so that the threads get equal work
-            blocks = let(tirx.max((tiles + self.config.block // 2) // self.config.block, 1), "blocks")
+        if is_symbolic(tiles) and longest > 1:  # blocks of equal size, so that the threads get equal work
+            blocks = let(tirx.max((tiles + longest // 2) // longest, 1), "blocks")
             size = as_size(let(tirx.truncdiv(tiles + blocks - 1, blocks), "block"), block)
             sizes = (as_size(blocks, 1), contraction.groups, panels, size)
         else:
             sizes = (ceil_div(tiles, block), contraction.groups, panels, block)
-        widens = block > 1 and widens_panels(self.operands.weights.info, self.config.dot, self.codegen.target)
+        widens = unpacked or (
+            block > 1 and widens_panels(self.operands.weights.info, self.config.dot, self.codegen.target)
+        )
         for (outer, group, panel, inner), widened in self._widening(sizes) if widens else self._items(sizes):
             tile, start = let(outer * sizes[3] + inner, "tile"), let((group * panels + panel) * (length * n0), "panel")
             weights, first = (widened, 0) if widened else (self.operands.weights, start)
@@ -259,14 +267,31 @@ class _LoopNest:
                 yield [loops.enter_context(loop(size, "item")) for size in sizes], None
 
     def _widening(self, sizes: Sequence[Size]) -> Iterator[tuple[list[Expr], Argument | None]]:
-        """As `_items`, with each panel widened to float32 before the tiles of a block read it."""
+        """As `_items`, with each panel packed or widened to float32 before the tiles of a block read it."""
         size = self.contraction.taps * self.contraction.k * self.config.n0
         for (outer, group, panel), _ in self._items(sizes[:3]):
             widened, start = scratch("widened", TensorInfo((size,))), (group * sizes[2] + panel) * size
-            for i, lanes in vectors(size, self.config.n0):
-                widened[adjacent(i, lanes)] = self.codegen.load(self.operands.weights, start + i, lanes)
+            if self.operands.unpacked:
+                self._pack(widened, group, panel * self.config.n0)
+            else:
+                for i, lanes in vectors(size, self.config.n0):
+                    widened[adjacent(i, lanes)] = self.codegen.load(self.operands.weights, start + i, lanes)
             with loop(sizes[3], "inner") as inner:
                 yield [outer, group, panel, inner], widened
+
+    def _pack(self, panel: Array, group: Expr, first: Expr) -> None:
+        """Columns past the last repeat it. Their results are never stored."""
+        product, right, n0, kr = self.contraction, self.operands.weights, self.config.n0, max(self.config.dot.kr, 1)
+        assert isinstance(product, MatrixProduct)
+        start, (down, across) = let(product.right_offset(right.info, group), "right"), right.info.strides[-2:]
+        is_whole = kr == 1 and (product.n % n0 == 0 or tirx.convert(first + n0 <= product.n))
+        for in_vectors in [is_whole] if isinstance(is_whole, bool) else if_else(is_whole):
+            lanes = self.lanes if in_vectors else 1
+            with loop(product.k, "k") as k, loop(n0 // lanes, "vector") as vector:
+                column = first + vector * lanes
+                column = column if in_vectors else tirx.min(tirx.convert(column), to_tir(product.n - 1))
+                value = self.codegen.load(right, start + k * down + column * across, lanes, across)
+                panel[adjacent((k // kr * n0 + vector * lanes) * kr + k % kr, lanes)] = value
 
     def _multiply(
         self, tile: Accumulators, work: _Work, first: Expr, length: Size, readers: Mapping[int, Reader]
@@ -285,6 +310,11 @@ class _LoopNest:
             line = CACHE_LINE * (2 if self.operands.weights.info.dtype == "float16" else 1)
             for ahead in range(0, words * self._prefetch_step, line):
                 prefetch(self.operands.weights, work.prefetch_start + (first + k) * self._prefetch_step + ahead)
+            import os
+
+            if (pf := int(os.environ.get("PF", 0))) and widest == 1:
+                for x in range(0, tile.vectors * 16, 16):
+                    run(tirx.call_llvm_intrin("void", "llvm.prefetch", weights.address(start + pf * n0 + x), 0, 3, 1))
             self.kernel.step(tile, {m: read(m) for m in readers}, words, load, n0)
             tile.end_step((first + k) // widest, widest)
 

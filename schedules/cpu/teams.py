@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from tvm_acl_fusion.schedules.codegen.builder import LONGEST_PLAIN_SUM, Accumulators, Array, let, loop
-from tvm_acl_fusion.schedules.codegen.indexing import Expr, adjacent, concatenated, filled, lanes_of, part_of
+from tvm_acl_fusion.schedules.codegen.indexing import Expr, adjacent, filled, lanes_of, part_of
 from tvm_acl_fusion.schedules.codegen.math import Math
 from tvm_acl_fusion.schedules.codegen.teams import SUM, Reduction, SharedRow, Team, Vector
 from tvm_acl_fusion.schedules.cpu.rows import vectors
+from tvm_acl_fusion.schedules.cpu.shuffles import whole_vector
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
 
 _CHAINS = 4  # independent partial results, which hide an addition's latency
@@ -60,8 +61,9 @@ class VectorTeam(Team):
             chains.finish()
             partial[0, 0], done = halved(chains[0, 0], lanes), width // wide * wide
         for column, count in vectors(width - done, lanes):
-            padding = [filled(reduction.identity, lanes - count)] if count < lanes else []
-            partial[0, 0] = combine(partial[0, 0], concatenated([vector(done + column, count), *padding]))
+            partial[0, 0] = combine(
+                partial[0, 0], whole_vector(vector(done + column, count), lanes, reduction.identity)
+            )
         return halved(partial[0, 0], 1)
 
     def sum_and_keep(self, width: Size, vector: Vector) -> tuple[Expr, Vector]:

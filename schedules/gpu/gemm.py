@@ -29,7 +29,7 @@ from tvm_acl_fusion.schedules.codegen.builder import (
     summation_block,
     when,
 )
-from tvm_acl_fusion.schedules.codegen.contraction import Contraction
+from tvm_acl_fusion.schedules.codegen.contraction import Contraction, MatrixProduct
 from tvm_acl_fusion.schedules.codegen.conversion import widen
 from tvm_acl_fusion.schedules.codegen.indexing import (
     Expr,
@@ -45,7 +45,7 @@ from tvm_acl_fusion.schedules.gpu.backend import GpuCodegen
 from tvm_acl_fusion.schedules.gpu.opencl import VECTOR, as_type, barrier, lane, load_aligned, pack
 from tvm_acl_fusion.schedules.gpu.prologue import Prologue
 from tvm_acl_fusion.schedules.ops import Declined
-from tvm_acl_fusion.schedules.ops.dims import is_symbolic
+from tvm_acl_fusion.schedules.ops.dims import is_symbolic, to_tir
 from tvm_acl_fusion.schedules.ops.dots import FLOAT32, Dot
 from tvm_acl_fusion.schedules.ops.targets import GpuTarget, Target
 
@@ -142,6 +142,7 @@ class WorkGroupLoopNest:
         self, contraction: Contraction, config: RegisterTile, operands: GemmOperands, writer: EpilogueWriter
     ) -> None:
         assert isinstance(writer.codegen, GpuCodegen)
+        self._whole = contraction
         self.codegen, contraction = writer.codegen, writer.codegen.own_rows(contraction, operands.source)
         self.contraction, self.config, self.operands, self.writer = contraction, config, operands, writer
         self.source, self.weights, self.rows = (
@@ -188,6 +189,30 @@ class WorkGroupLoopNest:
     def _load(self, tensor: Argument, offset: Expr, lanes: int) -> Expr:
         return widen(load_aligned(tensor, offset, lanes), tensor.info, self.writer.codegen.math)
 
+    def _load_weights(self, k: Expr, vector: Expr, offset: Expr) -> Expr:
+        """A vector of a row of the work-group's panel, which if it is packed lies at this offset within that."""
+        if not self.operands.unpacked:
+            return self._load(self.weights, self.panel_start + offset, self.lanes)
+        product, right, dot = self.contraction, self.weights, self.config.dot
+        assert isinstance(self._whole, MatrixProduct)
+        (depth, _), (down, across) = right.info.shape[-2:], right.info.strides[-2:]
+        start, column = self._whole.right_offset(right.info, self.group), self.first_column + vector * self.lanes
+        lanes = self.lanes if product.n % self.lanes == 0 else 1
+        columns = [tirx.min(tirx.convert(column + i), to_tir(product.n - lanes)) for i in range(0, self.lanes, lanes)]
+
+        def row(k: Expr) -> list[Expr]:
+            exists = self.padded_k * dot.pack == depth or k < depth
+            parts = [
+                let(guarded(exists, self.codegen.load(right, start + k * down + x * across, lanes, across)))
+                for x in columns
+            ]
+            return [lane(part, i) for part in parts for i in range(lanes)]
+
+        if dot.pack == 1:
+            return as_type(pack(row(k)), self.word)
+        pairs = zip(row(2 * k), row(2 * k + 1), strict=True)
+        return pack([tirx.call_pure_extern("int32", "word_of_halves", pack(pair)) for pair in pairs])
+
     def _load_source(self, offset: Expr, lanes: int, exists: Expr) -> Expr:
         if exists is True or not isinstance(self.source, Prologue):
             return guarded(exists, self._load(self.source, offset, lanes), self.operands.padding)
@@ -223,12 +248,12 @@ class WorkGroupLoopNest:
                 with when(steps % split_k == 0 or step < steps):
                     for offset in range(0, k0, lanes):
                         k = step * k0 + offset
-                        start = let(self.panel_start + (tap * contraction.k + k) * self.config.panel, "start")
+                        start = let((tap * contraction.k + k) * self.config.panel, "start")
                         self._step(
                             tile,
                             [self._load_source(row + k * contraction.k_stride, lanes, exists) for row, exists in rows],
-                            lambda i, vector, start=start: self._load(  # type: ignore[misc]
-                                self.weights, start + i * self.config.panel + vector * self.lanes, self.lanes
+                            lambda i, vector, k=k, start=start: self._load_weights(  # type: ignore[misc]
+                                k + i, vector, start + i * self.config.panel + vector * self.lanes
                             ),
                         )
                 tile.end_step(tap * ceil_div(steps, split_k) + turn, k0)
@@ -265,8 +290,8 @@ class WorkGroupLoopNest:
                     prefetched[slot] = self._fetch_input(i // per_row, step * k_step + i % per_row * VECTOR)
             for slot, (i, needed) in enumerate(weights, len(inputs)):
                 with when(needed):
-                    offset = self.panel_start + (step * (k_step * self.width) + i) * VECTOR
-                    prefetched[slot] = self._load(self.weights, offset, VECTOR)
+                    offset = (step * (k_step * self.width) + i) * VECTOR
+                    prefetched[slot] = self._load_weights(step * k_step + i // self.width, i % self.width, offset)
 
         steps = self.padded_k // k_step
         with when(not is_symbolic(steps) or steps.value > 0):

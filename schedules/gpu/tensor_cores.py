@@ -93,7 +93,7 @@ class _WarpLoopNest(WorkGroupLoopNest):
         )
 
         def load_weights(k: Expr, vector: Expr) -> Expr:
-            return self._load(self.weights, self.panel_start + k * config.panel + vector * VECTOR, VECTOR)
+            return self._load_weights(k, vector, k * config.panel + vector * VECTOR)
 
         def load(k: Expr) -> tuple[list[Expr], list[list[Expr]]]:
             inputs, weights = (

@@ -317,6 +317,29 @@ class Attention(Operator):
 
 
 @dataclass(frozen=True)
+class Rearrange(Operator):
+    """Copies a view, which stands for any transposes, slices and reshapes, into row-major order."""
+
+    name = "rearrange"
+
+    def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
+        return _check(self, inputs, (None,)) or TensorInfo(inputs[0].shape, inputs[0].value_type)
+
+
+@dataclass(frozen=True)
+class Sample(Operator):
+    """Bilinear samples of an image with zeros around it. Inputs: the image, and then their rows and their columns.
+
+    Those have the shape (batch, samples, 1), and count pixels.
+    """
+
+    name = "sample"
+
+    def infer(self, inputs: Sequence[TensorInfo]) -> TensorInfo | Declined:
+        return _check(self, inputs, (4, 3, 3)) or _image(inputs[0], inputs[1].shape[1:2], inputs[0].shape[3])
+
+
+@dataclass(frozen=True)
 class Concat(Operator):
     """Along the last axis."""
 

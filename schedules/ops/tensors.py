@@ -53,7 +53,7 @@ class TensorInfo:
     `order` lists the axes as they lie in memory, slowest first, where that is not row-major:
     an NCHW buffer is an image with the order (0, 3, 1, 2).
     `dtype` is how it is stored. Kernels compute on 16-bit floats and on quantised integers in 32 bits.
-    Only an epilogue's output and an operand of attention may have a `scatter`.
+    Only an epilogue's output, and an operand of attention or of a rearrangement, may have a `scatter`.
     """
 
     shape: Shape

@@ -25,7 +25,6 @@ REFUSED = {
     "y = Softmax<axis=1.0>(x)": "attribute 'axis' has the wrong type",
     "y = MaxPool(x)": "attribute 'kernel_shape' is missing",
     'y = DepthToSpace<blocksize=1, mode="RCD">(x)': "mode='RCD' is not supported, only DCR, CRD",
-    "y = BatchNormalization<training_mode=1>(x, c, c, c, c)": "training_mode=1 is not supported",
     "a, y = BatchNormalization(x, c, c, c, c)": "training mode",
     "y = Cast<to=17>(x)": "data type float8_e4m3fn is not supported",
     "y = Sqrt(n)": "data type int64 is not supported for input 'X'",

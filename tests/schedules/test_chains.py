@@ -146,3 +146,14 @@ def test_the_cost_model_decides_and_says_why(target, make, kind, fused, reason):
 def test_a_squeeze_excite_block_is_three_kernels_on_a_gpu():
     labels = ["chain_gemm_depthwise_sum", "chain_sum_gemm_gemm", "chain_elementwise_gemm"]
     assert kernels(plan_of(gated(56), "nvidia"))[-3:] == labels
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_layer_norm_of_tokens_shares_a_kernel_with_its_matmul(precision):
+    net = Net()
+    rows = net.LayerNormalization(net.input(2, 11, 16), net.random(16), net.random(16))
+    model = net.model(
+        net.Transpose(net.Add(net.MatMul(rows, net.random(16, 24)), net.input(2, 11, 24)), perm=[1, 0, 2])
+    )
+    check(compiled := on_gpu(model, precision, (1, 8, 32)), model, net.feeds, precision)
+    assert kernels(compiled.plan) == ["chain_layer_norm_matmul_gemm"]

@@ -4,6 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernels import METHODS, SAME, check_conv, check_conv_transpose, check_matmul, config_of, cpu_config, gpu_config
+from oracle import Net
+from sequence_layers import check
 
 # One GPU for each set of rules. Valhall, the 5th generation and Adreno share theirs.
 GPUS = ["mali-midgard", "mali-g52", "mali-g710", "nvidia", "generic-gpu"]
@@ -122,3 +124,17 @@ def test_matmul(target, left, right, constant):
 def test_few_output_channels_split_k_among_the_lanes(where, method, depth, outputs, kernel):
     workload = check_conv(where, method, (2, 5, 11, depth), outputs, (kernel, kernel), padding=(kernel // 2,) * 4)
     assert config_of(workload)["dot"].startswith("f32x")
+
+
+@pytest.mark.parametrize(
+    ("where", "precision"), [("cpu", "fp32"), ("haswell", "fp16"), ("opencl", "fp32"), ("nvidia", "fp16")]
+)
+def test_a_right_operand_that_comes_at_run_time_needs_no_packing_kernel(where, precision):
+    net = Net()
+    outputs = [
+        net.MatMul(net.Neg(net.input(2, 3, 200, 24)), net.Neg(net.input(3, 24, 67))),
+        net.MatMul(net.Neg(net.input(2, 40, 32)), net.Transpose(net.Neg(net.input(2, 4, 32)), perm=[0, 2, 1])),
+        net.MatMul(net.Neg(net.input(5, 7)), net.Neg(net.input(7, 64))),
+    ]
+    session = check(net.model(*outputs), net.feeds, where, precision, 2e-5 if precision == "fp32" else 2e-3)
+    assert "pack_weights" not in str(session.loaded(net.feeds).plan)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import reference
 from kernels import Bench, check_concat, check_global_pool, check_layer_norm, check_pool, check_softmax
-from oracle import Net
+from oracle import Net, groups
 
 
 @pytest.mark.parametrize(
@@ -78,3 +78,28 @@ def test_depthwise_and_resize_through_the_operator_graph():
     src, x = bench.tensor(1, 4, 5, 3)
     bench.graph.add_op_resize(src, (8, 10))
     bench.check("cpu", x.repeat(2, 1).repeat(2, 2))
+
+
+@pytest.mark.parametrize("where", ["cpu", "haswell"])
+def test_transposes_and_slices_are_one_kernel(where):
+    net = Net()
+    outputs = [
+        net.Transpose(net.input(*shape), perm=order)
+        for shape, order in [
+            ((2, 15, 17), [0, 2, 1]),
+            ((16, 3, 32), [2, 1, 0]),
+            ((1100, 2), [1, 0]),
+            ((3, 5, 2, 33), [2, 3, 0, 1]),
+        ]
+    ]
+    part = net.Slice(net.input(2, 9, 40), *(np.array(x) for x in ([1, 4], [9, 40], [1, 2])))
+    outputs.append(net.Transpose(net.Reshape(part, np.array([2, 8, 4, 9])), perm=[2, 0, 3, 1]))
+    assert groups(net.check(*outputs, target=where)) == [["rearrange"]] * 5
+
+
+def test_bilinear_samples_at_and_past_the_border(target):
+    net = Net(opset=20)
+    grid = net.random(2, 5, 7, 2)
+    grid[0, 0, :, 0], grid[1, 0, :3] = [-1, 1, -1.2, 1.2, 1e4, -1e4, 0], [[-1, -1], [1, 1], [0, 3]]
+    outputs = [net.GridSample(net.input(2, n, 4, 5), net.input(value=grid), align_corners=n % 2) for n in (1, 16)]
+    assert [ops[0] for ops in groups(net.check(*outputs, target=target))].count("sample") == 2

@@ -15,7 +15,7 @@ from tvm_acl_fusion.compiler.options import Options
 from tvm_acl_fusion.compiler.parameters import PackedParameters
 from tvm_acl_fusion.compiler.shape_binding import bind_shapes
 from tvm_acl_fusion.compiler.symbolic_fallback import lower_symbolic_fallbacks
-from tvm_acl_fusion.graph import attention, fusion, in_place, lowering, storage
+from tvm_acl_fusion.graph import attention, fusion, in_place, lowering, storage, views
 from tvm_acl_fusion.graph.fused_graph import from_partition
 from tvm_acl_fusion.graph.shape_checks import ShapeProgram
 from tvm_acl_fusion.relay_patterns.blocks import Expr, dataflow_blocks
@@ -101,6 +101,7 @@ PASSES = [
     _on_regions(
         "store_in_place", lambda graph, c: in_place.store_in_place(graph, c.target) if c.options.fuse else graph
     ),
+    _on_regions("rearrange_views", lambda graph, c: views.rearrange_views(graph, c.target)),
     _on_regions(
         "select_algorithms", lambda graph, c: lowering.select_algorithms(graph, c.target, c.options.best_configs)
     ),

@@ -206,12 +206,13 @@ class Walk:
         attributes = schemas.read_attributes(given, operator, schema)
         inputs = [scope.read(name) for name in node.input]
         schemas.check_inputs(inputs, operator, schema)
-        if operator.convert is None:
+        view = OnnxNode(schema, inputs, attributes, wanted, partial(self._subgraph, scope))
+        if operator.convert is None or not operator.converts(view):
             given = schemas.with_defaults(given, schema)
             function = _standard_function(node, given, inputs, schema)
             caller = scope.caller or (node.op_type, node_name(node))
             return self._inline(function, node, wanted, given, replace(scope, caller=caller))
-        results = operator.convert(OnnxNode(schema, inputs, attributes, wanted, partial(self._subgraph, scope)))
+        results = operator.convert(view)
         return [results] if isinstance(results, Tensor) else results
 
     def _inline(

@@ -12,7 +12,7 @@ from onnx.defs import OpSchema
 from tvm_acl_fusion.frontend import dtypes
 from tvm_acl_fusion.frontend.limits import NEWEST_OPSET, require
 from tvm_acl_fusion.frontend.node import Converter, OnnxNode, OperatorSpec
-from tvm_acl_fusion.frontend.operators import normalization, optimized, pooling, quantization, recurrent
+from tvm_acl_fusion.frontend.operators import attention, normalization, optimized, pooling, quantization, recurrent
 from tvm_acl_fusion.frontend.table import OPERATORS
 from tvm_acl_fusion.frontend.tensor import Tensor
 
@@ -118,7 +118,7 @@ ROWS = {
         "Identity",
         "x:Real weights:Real bias:Real? mask:I? past:Real? attention_bias:Real?",
         f"{_HEADS} qkv_hidden_sizes do_rotary=0 past_present_share_buffer=0",
-        optimized.attention,
+        attention.projected_attention,
     ),
     "BiasGelu": _Row("Identity", "x:Real bias:Real", "", optimized.gelu("none")),
     "DynamicQuantizeLSTM": _Row(
@@ -162,7 +162,7 @@ ROWS = {
         "Identity",
         "q:Real k:Real v:Real bias:Real? mask:I? attention_bias:Real?",
         _HEADS,
-        optimized.multi_head_attention,
+        attention.multi_head_attention,
     ),
     "NhwcMaxPool": _Row(
         "MaxPool",

@@ -79,6 +79,7 @@ class OperatorSpec:
     convert: Converter | None  # None: inline the function that ONNX defines the operator by
     attributes: str = ""  # those allowed; `name=a|b` allows only those values
     types: frozenset[str] = dtypes.COMPUTED  # of the inputs, as far as the schema allows them too
+    converts: Callable[[OnnxNode], bool] = lambda node: True  # for any other node, the function is inlined
 
     @cached_property
     def allowed(self) -> dict[str, list[str]]:

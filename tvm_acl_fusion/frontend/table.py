@@ -4,6 +4,7 @@ from tvm_acl_fusion.frontend import quantized
 from tvm_acl_fusion.frontend.dtypes import COMPUTED, FLOATS, NUMBERS, STORED
 from tvm_acl_fusion.frontend.node import OnnxNode, OperatorSpec
 from tvm_acl_fusion.frontend.operators import (
+    attention,
     control,
     convolution,
     indexing,
@@ -241,9 +242,10 @@ OPERATORS: dict[str, OperatorSpec] = {
     # Those that ONNX defines as functions of the operators above
     "AffineGrid": OperatorSpec(None, "align_corners=0|1"),
     "Attention": OperatorSpec(
-        None,
+        attention.attention,
         "is_causal=0|1 kv_num_heads left_window_size q_num_heads qk_matmul_output_mode=0|1|2|3 right_window_size "
         "scale softcap softmax_precision",
+        converts=attention.is_plain,
     ),
     "CausalConvWithState": OperatorSpec(None, "activation=none|silu|swish dilation"),
     "GeGLU": OperatorSpec(None, "approximate=none|tanh"),

@@ -68,7 +68,7 @@ def _plan(
         head, *lookup = split_at_lookup(group, graph.tensors, target) or (group,)
         epilogue, epilogue_inputs = lower_epilogue(head, graph.tensors)
         names = list(group.root.tensors) if group.root.op.is_complex else []
-        *auxiliaries, last = group.choice.plan(group.problem(graph.tensors), epilogue)
+        *auxiliaries, last = group.choice.plan(group.problem(graph.tensors), epilogue, weights.issuperset(names[1:2]))
         for kernel, operands in auxiliaries:
             names.append(add_auxiliary(kernel, tuple(names[i] for i in operands), index))
         kernel, inputs = last.kernel, (*(names[i] for i in last.operands), *epilogue_inputs)

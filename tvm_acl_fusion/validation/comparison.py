@@ -12,6 +12,7 @@ from tvm_acl_fusion.errors import ModelError
 from tvm_acl_fusion.frontend import read_model
 from tvm_acl_fusion.validation.float64 import run_in_float64
 from tvm_acl_fusion.validation.oracle import Arrays, Oracle, error_of, limits
+from tvm_acl_fusion.validation.unsigned import with_unsigned_weights
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,9 @@ class Reference:
     def __init__(
         self, source: onnx.ModelProto | os.PathLike[str], precision: str, feeds: Arrays, names: Sequence[str]
     ) -> None:
-        self._expected = Oracle(source).run(names, feeds)
-        self._model, self._feeds = read_model(source), feeds
+        unsigned = with_unsigned_weights(model := read_model(source))
+        self._expected = Oracle(unsigned or source).run(names, feeds)
+        self._model, self._feeds = unsigned or model, feeds
         self._limits = limits(self._model, precision, feeds, self._expected)
 
     def compare(self, results: Arrays) -> dict[str, Verdict]:

@@ -34,7 +34,6 @@ from tvm_acl_fusion.schedules.codegen.indexing import (
     Expr,
     adjacent,
     ceil_div,
-    concatenated,
     filled,
     offset_in_runs,
     part_of,
@@ -45,13 +44,16 @@ from tvm_acl_fusion.schedules.codegen.intrinsics import opaque
 from tvm_acl_fusion.schedules.codegen.math import select
 from tvm_acl_fusion.schedules.cpu.backend import CpuCodegen
 from tvm_acl_fusion.schedules.cpu.rows import vectors
+from tvm_acl_fusion.schedules.cpu.shuffles import transposed, whole_vector
 from tvm_acl_fusion.schedules.ops import TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import is_symbolic, to_tir, typical
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget
 
 _MOST_ROWS = 12  # of a register tile
-_MOST_KEYS = 84  # in a block, whose scores then stay in the L1 cache
+import os
+
+_MOST_KEYS = int(os.environ.get("MK", 84))  # in a block, whose scores then stay in the L1 cache
 
 
 @dataclass(frozen=True)
@@ -97,18 +99,6 @@ def plan_mask(plan: Plan, mask: Operand, config: CpuAttentionConfig) -> Operand:
     return plan.add(transpose_mask, {"mask": whole}, transposed, problem=Problem(None, (), transposed))
 
 
-def transposed(rows: Sequence[Expr]) -> list[Expr]:
-    """A square of vectors, in as many rounds of interleaving as its side has bits."""
-    side, half = len(rows), len(rows) // 2
-    rows = list(map(let, rows))
-    for _ in range(half.bit_length()):
-        orders = [
-            [lane + side * which for lane in range(first, first + half) for which in (0, 1)] for first in (0, half)
-        ]
-        rows = [let(tirx.Shuffle([rows[i], rows[i + half]], order)) for i in range(half) for order in orders]
-    return rows
-
-
 class _Block:
     """A block of queries of one matrix, so many vectors wide."""
 
@@ -142,8 +132,7 @@ class _Block:
             last = to_tir(self.sizes.queries - 1)
             rows = [queries.row(tirx.min(self.first + v * lanes + i, last)) for i in range(lanes)]
             for column, count in vectors(self.sizes.depth, lanes):
-                padding = [filled(0, lanes - count)] if count < lanes else []
-                for i, vector in enumerate(transposed([concatenated([x(column, count), *padding]) for x in rows])):
+                for i, vector in enumerate(transposed([whole_vector(x(column, count), lanes) for x in rows])):
                     self.queries[self._at(column + i, v)] = vector * filled(self.sizes.op.scale, lanes)
 
     def _copy(self, matrix: Matrix, first: Expr, count: Expr, rows: Expr) -> None:

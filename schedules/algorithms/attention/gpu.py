@@ -20,7 +20,7 @@ from tvm import tirx
 from tvm_acl_fusion.schedules.algorithms.attention.operands import LOWEST, Matrix, Scores, matrix_offset
 from tvm_acl_fusion.schedules.algorithms.base import tir_kernel
 from tvm_acl_fusion.schedules.codegen.backend import EpilogueWriter
-from tvm_acl_fusion.schedules.codegen.builder import LONGEST_PLAIN_DOT, Accumulators, Argument, Array, let, loop, when
+from tvm_acl_fusion.schedules.codegen.builder import Accumulators, Argument, Array, let, loop, when
 from tvm_acl_fusion.schedules.codegen.indexing import (
     Expr,
     all_of,
@@ -44,6 +44,7 @@ from tvm_acl_fusion.schedules.ops.targets import GpuTarget
 
 _WARP_QUERIES, _WARP_KEYS, _WARP_COLUMNS = 16, 8, 32  # of one instruction, and of one vector in each thread
 _WIDEST_SLICE, _WIDEST_MOBILE_SLICE = 64, 16  # columns whose sums fit the registers
+_STEPS_IN_A_BLOCK = 512  # of a blocked sum; a longer serial one could drift
 _DEEPEST_HELD = 64  # values of a query that stay in registers
 
 
@@ -73,11 +74,10 @@ def config_for(problem: Problem, target: GpuTarget) -> GpuAttentionConfig:
     multiple, least, step = (_WARP_COLUMNS, _WARP_QUERIES, 2 * _WARP_KEYS) if dot == MMA_TF32 else (VECTOR, 4, 2)
     columns = round_up(ceil_div(sizes.width, ceil_div(sizes.width, widest)), multiple)
     rows = target.work_group // 2 if target.local_memory else target.work_group  # queries × parts
-    least_parts = ceil_div(keys * (4 if is_symbolic(sizes.keys) else 1), LONGEST_PLAIN_DOT // 2)  # for short sums
     slices, parts = typical(sizes.matrices) * ceil_div(sizes.width, columns), 1
     while rows // parts > least:
         has_idle_cores = target.local_memory and slices * ceil_div(queries, rows // parts) < 2 * target.cores
-        if not (parts < least_parts or ((has_idle_cores or 2 * queries <= rows // parts) and parts * step < keys)):
+        if not (has_idle_cores or 2 * queries <= rows // parts) or parts * step >= keys:
             break
         parts *= 2
     return GpuAttentionConfig(min(rows // parts, round_up(queries, least)), parts, columns, step, dot)
@@ -90,6 +90,28 @@ def _sum(values: Sequence[Expr]) -> Expr:
 def _highest(values: Sequence[Expr]) -> Expr:
     """The first is no NaN, and OpenCL's `fmax` ignores any other that is."""
     return functools.reduce(lambda a, b: tirx.call_pure_extern("float32", "fmax", a, b), values)
+
+
+class _Sums:
+    """A thread's weighted values, and for each of its rows the maximum and the sum of the powers below that."""
+
+    def __init__(self, tile: Accumulators, rows: int) -> None:
+        self.tile, self.totals = tile, Accumulators(rows, 1, 1)
+        self.peaks = Accumulators(rows, 1, 1, initial=lambda m, v: filled(LOWEST, 1))
+        self.places = list(itertools.product(range(tile.rows), range(tile.vectors)))
+
+    def add(self, other: "_Sums") -> None:
+        """For sums with the same maxima."""
+        for place in self.places:
+            self.tile[place] += other.tile[place]
+        for m in range(self.totals.rows):
+            self.totals[m, 0] += other.totals[m, 0]
+
+    def clear(self) -> None:
+        for place in self.places:
+            self.tile[place] = filled(0, VECTOR)
+        for m in range(self.totals.rows):
+            self.totals[m, 0] = filled(0, 1)
 
 
 class _LoopNest(ABC):
@@ -137,8 +159,12 @@ class _LoopNest(ABC):
         """The keys that this thread has of a step, and for each of its rows their products with the query."""
 
     @abstractmethod
-    def accumulate(self, keys: Sequence[Expr], corrections: Sequence[Expr], powers: Sequence[Sequence[Expr]]) -> None:
-        """Scales the sums of each row, and adds the weighted values."""
+    def accumulate(self, keys: Sequence[Expr], powers: Sequence[Sequence[Expr]]) -> None:
+        """Adds the weighted values to the tile."""
+
+    @abstractmethod
+    def by_lane(self, factors: Sequence[Expr]) -> Expr:
+        """One for each of its rows, as the lanes of the tile's vectors need them."""
 
     @abstractmethod
     def results(self) -> Iterator[tuple[int, Expr, Expr]]:
@@ -156,23 +182,42 @@ class _LoopNest(ABC):
         score = self.sizes.modified(self.codegen, self.codegen.math.let(product * self.sizes.op.scale), entries)
         return self.codegen.math.let(score if (has := self.has_key(key)) is True else select(has, score, -math.inf))
 
+    def _raise(self, sums: _Sums, peaks: Sequence[Expr]) -> None:
+        """Brings the sums to these maxima."""
+        named = self.codegen.math.let
+        corrections = [named(tirx.exp(named(sums.peaks[m, 0] - peak))) for m, peak in enumerate(peaks)]
+        factor = let(self.by_lane([named(self.sizes.weight(correction)) for correction in corrections]))
+        for place in sums.places:
+            sums.tile[place] *= factor
+        for m, peak in enumerate(peaks):
+            sums.peaks[m, 0], sums.totals[m, 0] = peak, sums.totals[m, 0] * corrections[m]
+
     def emit(self, writer: EpilogueWriter) -> None:
-        config, named, count = self.config, self.codegen.math.let, len(self.rows)
-        peaks, totals = Accumulators(count, 1, 1, initial=lambda m, v: filled(LOWEST, 1)), Accumulators(count, 1, 1)
-        with loop(ceil_div(self.sizes.keys, config.keys * config.parts), "step") as step:
+        config, named, rows = self.config, self.codegen.math.let, range(len(self.rows))
+        own, steps = _Sums(self.tile, len(rows)), ceil_div(self.sizes.keys, config.keys * config.parts)
+        is_long = is_symbolic(steps) or steps > _STEPS_IN_A_BLOCK
+        earlier = _Sums(Accumulators(self.tile.rows, self.tile.vectors, VECTOR), len(rows)) if is_long else None
+        with loop(steps, "step") as step:
             keys, products = self.scores(let((step * config.parts + self.part) * config.keys, "first"))
-            corrections, powers = [], []
-            for m, row in enumerate(self.rows):
-                scores = [self._modified(row, *pair) for pair in zip(keys, products[m], strict=True)]
-                peak = named(self.across_the_row(_highest, named(_highest([peaks[m, 0], *scores]))))
-                correction, *own = (named(tirx.exp(named(x - peak))) for x in (peaks[m, 0], *scores))
-                peaks[m, 0], totals[m, 0] = peak, totals[m, 0] * correction + _sum(own)
-                corrections.append(named(self.sizes.weight(correction)))
-                powers.append([named(self.sizes.weight(power)) for power in own])
-            self.accumulate(keys, corrections, powers)
-        sums = [named(self.across_the_row(_sum, named(opaque(totals[m, 0])))) for m in range(count)]
+            scores = [list(map(functools.partial(self._modified, self.rows[m]), keys, products[m])) for m in rows]
+            peaks = [named(self.across_the_row(_highest, named(_highest([own.peaks[m, 0], *scores[m]])))) for m in rows]
+            self._raise(own, peaks)
+            powers = [[named(tirx.exp(named(score - peaks[m]))) for score in scores[m]] for m in rows]
+            for m in rows:
+                own.totals[m, 0] += _sum(powers[m])
+            self.accumulate(keys, [[named(self.sizes.weight(power)) for power in powers[m]] for m in rows])
+            if earlier:
+                with when(step % _STEPS_IN_A_BLOCK >= _STEPS_IN_A_BLOCK - 1):
+                    self._raise(earlier, peaks)
+                    earlier.add(own)
+                    own.clear()
+        peaks = [named(opaque(own.peaks[m, 0])) for m in rows]
+        if earlier:
+            self._raise(earlier, peaks)
+            own.add(earlier)
+        sums = [named(self.across_the_row(_sum, named(opaque(own.totals[m, 0])))) for m in rows]
         if config.parts > 1:
-            self._merge(writer, [peaks[m, 0] for m in range(count)], sums)
+            self._merge(writer, peaks, sums)
             return
         factors = [filled(named(self.sizes.factor(total)), VECTOR) for total in sums]
         for m, column, value in self.results():
@@ -247,11 +292,12 @@ class _ThreadLoopNest(_LoopNest):
                 sums.accumulate(i, query, [self._of(row, column)])
         return keys, [[_sum([lane(let(sums[i, 0]), j) for j in range(VECTOR)]) for i in range(len(keys))]]
 
-    def accumulate(self, keys: Sequence[Expr], corrections: Sequence[Expr], powers: Sequence[Sequence[Expr]]) -> None:
-        for v in range(self.tile.vectors):
-            self.tile[0, v] *= filled(corrections[0], VECTOR)
+    def accumulate(self, keys: Sequence[Expr], powers: Sequence[Sequence[Expr]]) -> None:
         for key, power in zip(keys, powers[0], strict=True):
             self.tile.accumulate(0, power, self.value_vectors(key, range(0, self.config.columns, VECTOR)))
+
+    def by_lane(self, factors: Sequence[Expr]) -> Expr:
+        return filled(factors[0], VECTOR)
 
     def results(self) -> Iterator[tuple[int, Expr, Expr]]:
         return ((0, v * VECTOR, self.tile[0, v]) for v in range(self.tile.vectors))
@@ -305,17 +351,18 @@ class _WarpLoopNest(_LoopNest):
         keys = [let(start + 2 * self.t + i, "key") for start in starts for i in (0, 1)]
         return keys, [[lane(tile, 2 * m + i) for tile in tiles for i in (0, 1)] for m in (0, 1)]
 
-    def accumulate(self, keys: Sequence[Expr], corrections: Sequence[Expr], powers: Sequence[Sequence[Expr]]) -> None:
+    def accumulate(self, keys: Sequence[Expr], powers: Sequence[Sequence[Expr]]) -> None:
         columns = [first + self.g * VECTOR for first in range(0, self.config.columns, _WARP_COLUMNS)]
         values = [self.value_vectors(key, columns) for key in keys]
-        correction = let(pack([corrections[m] for m in (0, 0, 1, 1)]))
         for block, e in itertools.product(range(self.tile.rows), range(VECTOR)):
-            self.tile[block, e] *= correction
             for n in range(0, len(keys), 2):
                 a = [powers[m][n + i] for i in (0, 1) for m in (0, 1)]
                 self.tile[block, e] = self._mma(
                     self.tile[block, e], *a, *(lane(values[n + i][block], e) for i in (0, 1))
                 )
+
+    def by_lane(self, factors: Sequence[Expr]) -> Expr:
+        return pack([factors[m] for m in (0, 0, 1, 1)])
 
     def results(self) -> Iterator[tuple[int, Expr, Expr]]:
         for block, m, i in itertools.product(range(self.tile.rows), (0, 1), (0, 1)):

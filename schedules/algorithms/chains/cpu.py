@@ -16,7 +16,7 @@ from tvm import ir, tirx
 
 from tvm_acl_fusion.schedules.algorithms.base import tir_kernel
 from tvm_acl_fusion.schedules.algorithms.chains.layers import Kind, axes_of, emit_layer, inputs_by_layer, kind_of
-from tvm_acl_fusion.schedules.algorithms.depthwise import cpu_config
+from tvm_acl_fusion.schedules.algorithms.pool import cpu_span
 from tvm_acl_fusion.schedules.codegen.backend import EpilogueWriter
 from tvm_acl_fusion.schedules.codegen.builder import (
     Accumulators,
@@ -37,10 +37,7 @@ from tvm_acl_fusion.schedules.cpu.backend import CpuCodegen
 from tvm_acl_fusion.schedules.cpu.rows import Band, vectors
 from tvm_acl_fusion.schedules.ops import Reduce, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import to_tir, typical
-from tvm_acl_fusion.schedules.ops.dots import FLOAT32
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
-
-_POOL_SPAN = 8  # pixels
 
 # LLVM must not know that the pointer is outside its allocation, nor move accesses from one layer to another.
 _HELPERS = """
@@ -150,7 +147,7 @@ def _emit_layer(layer: Kernel, codegen: CpuCodegen, inputs: Sequence[Argument], 
     elif kind is Kind.SUM:
         _emit_row_sums(layer, codegen, writer, inputs[0])
     else:
-        span = cpu_config(layer.problem, _POOL_SPAN, codegen.lanes, FLOAT32) if kind is Kind.POOL else None
+        span = cpu_span(layer.problem, codegen.lanes) if kind is Kind.POOL else None
         emit_layer(layer, writer, inputs, span)
     run(tirx.call_extern("void", "compiler_barrier"))
 

@@ -12,7 +12,15 @@ from dataclasses import dataclass, replace
 
 from tvm_acl_fusion.schedules.algorithms.base import tir_kernel
 from tvm_acl_fusion.schedules.algorithms.chains.gpu_reductions import SUMS, emit_layer_norm, emit_sum
-from tvm_acl_fusion.schedules.algorithms.chains.layers import Kind, axes_of, emit_layer, inputs_by_layer, kind_of
+from tvm_acl_fusion.schedules.algorithms.chains.layers import (
+    Kind,
+    as_image,
+    axes_of,
+    emit_layer,
+    inputs_by_layer,
+    kind_of,
+    outer_inputs,
+)
 from tvm_acl_fusion.schedules.algorithms.depthwise import DepthwiseConfig
 from tvm_acl_fusion.schedules.codegen.backend import EpilogueWriter
 from tvm_acl_fusion.schedules.codegen.builder import Argument, Array, let
@@ -77,6 +85,11 @@ def gpu_chain(kernel: Kernel, codegen: GpuCodegen, writer: EpilogueWriter, **ope
     if not config:
         own = inputs[0][len(layers[0].operands) :]
         return emit_layer(layers[0], EpilogueWriter(codegen, layers[0].epilogue, own, writer.outputs), inputs[0])
+    layers = list(map(as_image, layers))
+    inputs = [
+        [x.seen_as(info) for x, info in zip(own, outer_inputs(layer, nth), strict=True)]
+        for nth, (layer, own) in enumerate(zip(layers, inputs, strict=True))
+    ]
     shape, threads, spans = image_shape(layers), codegen.target.work_group, config.spans[-len(layers) :]
     grid = (ceil_div(shape[3], config.channels), *config.tiles(shape), shape[0])
     stored_count = len(writer.outputs) - len(layers[-1].epilogue.outputs)
@@ -94,7 +107,7 @@ def gpu_chain(kernel: Kernel, codegen: GpuCodegen, writer: EpilogueWriter, **ope
         for nth, (layer, region) in enumerate(zip(layers, regions, strict=True)):
             own, epilogue = [*(x.seen_as(layer.operands[0][1]) for x in source), *inputs[nth]], layer.epilogue
             if nth == len(layers) - 1:
-                outputs = list(writer.outputs[stored_count:])
+                outputs = list(map(Argument.seen_as, writer.outputs[stored_count:], epilogue.outputs))
             else:
                 source = [held[nth]]
                 outputs = [*source, *writer.outputs[: stored_count * (nth == len(layers) - 2)]]

@@ -11,7 +11,7 @@ import numpy as np
 
 from tvm_acl_fusion.schedules.algorithms.chains.gpu import GpuChainConfig, image_shape, scratch_vectors
 from tvm_acl_fusion.schedules.algorithms.chains.gpu_reductions import LOADS_IN_FLIGHT, norm_threads, sum_threads
-from tvm_acl_fusion.schedules.algorithms.chains.layers import Chain, Kind, Run, axes_of, kind_of
+from tvm_acl_fusion.schedules.algorithms.chains.layers import Chain, Kind, Run, as_image, axes_of, kind_of
 from tvm_acl_fusion.schedules.algorithms.depthwise import DepthwiseConfig
 from tvm_acl_fusion.schedules.algorithms.reduce import Chunks, partial_reduce
 from tvm_acl_fusion.schedules.codegen import k_packing
@@ -83,7 +83,7 @@ def check_link(producer: Kernel, consumer: Kernel, target: GpuTarget) -> Decline
     if kind_of(producer) is Kind.ELEMENTWISE:
         takes_prologue = kind_of(consumer) is Kind.GEMM and not is_symbolic(producer.problem.output.shape[-1])
         return None if takes_prologue else Declined("only a GEMM has a prologue")
-    is_legal = _has_regions(producer) and _has_regions(consumer)
+    is_legal = _has_regions(as_image(producer)) and _has_regions(as_image(consumer))
     is_legal = is_legal and (kind_of(producer) is not Kind.SUM or kind_of(consumer) is Kind.GEMM)
     return None if is_legal else Declined("one of the two kernels cannot compute a tile of an image")
 
@@ -292,6 +292,7 @@ def _segment(run: Run, start: int, stop: int) -> Run:
 
 def partition(run: Run, target: GpuTarget, launch_price: float) -> tuple[list[Chain], list[Declined | None]]:
     """The cheapest chains that break the fewest of the forced choices, and for each link why it is not made."""
+    run = run._replace(layers=list(map(as_image, run.layers)))
     best: list[tuple[tuple[int, float], list[Chain]]] = [((0, 0.0), [])]  # for each number of leading layers
     for stop in range(1, len(run.layers) + 1):
         options = []

@@ -12,7 +12,7 @@ from tvm_acl_fusion.schedules.algorithms.depthwise_neon import integer_depthwise
 from tvm_acl_fusion.schedules.algorithms.elementwise import elementwise
 from tvm_acl_fusion.schedules.algorithms.gemm import implicit_gemm
 from tvm_acl_fusion.schedules.algorithms.norm import layer_norm
-from tvm_acl_fusion.schedules.algorithms.pool import pool, pool_by_spans
+from tvm_acl_fusion.schedules.algorithms.pool import cpu_average_pool, pool, pool_by_spans
 from tvm_acl_fusion.schedules.codegen.backend import EpilogueWriter
 from tvm_acl_fusion.schedules.codegen.builder import Argument
 from tvm_acl_fusion.schedules.codegen.contraction import Axis, window_axes
@@ -39,7 +39,32 @@ def kind_of(kernel: Kernel) -> Kind | None:
         is_global = op.axes == (1, 2) and len(shape := kernel.problem.output.shape) == 4 and shape[3] != 1
         return Kind.SUM if op.kind in ("sum", "average") and is_global else None
     kinds = {elementwise: Kind.ELEMENTWISE, implicit_gemm: Kind.GEMM, layer_norm: Kind.NORM, pool: Kind.POOL}
+    kinds[cpu_average_pool] = Kind.POOL
     return Kind.DEPTHWISE if kernel.emitter in (depthwise, integer_depthwise) else kinds.get(kernel.emitter)
+
+
+def as_image(layer: Kernel) -> Kernel:
+    """A layer on a sequence of tokens, as one on an image with one row. Any other stays as it is."""
+
+    def lifted(info: TensorInfo) -> TensorInfo:
+        if len(info.shape) != 3:
+            return info
+        scatter = info.scatter and replace(info.scatter, axes=(info.scatter.axes[0], (), *info.scatter.axes[1:]))
+        return replace(info, shape=(info.shape[0], 1, *info.shape[1:]), scatter=scatter)
+
+    problem, epilogue = layer.problem, layer.epilogue
+    if kind_of(layer) not in (Kind.GEMM, Kind.NORM) or len(problem.output.shape) != 3:
+        return layer
+    if any(info.order and len(info.shape) == 3 for info in layer.arguments):
+        return layer
+    return replace(
+        layer,
+        problem=replace(problem, inputs=tuple(map(lifted, problem.inputs)), output=lifted(problem.output)),
+        operands=tuple((name, lifted(info)) for name, info in layer.operands),
+        epilogue=replace(
+            epilogue, inputs=tuple(map(lifted, epilogue.inputs)), outputs=tuple(map(lifted, epilogue.outputs))
+        ),
+    )
 
 
 def axes_of(layer: Kernel) -> tuple[Axis, ...]:
@@ -97,7 +122,7 @@ def emit_layer(
     layer: Kernel, writer: EpilogueWriter, inputs: Sequence[Argument], span: DepthwiseConfig | None = None
 ) -> None:
     """Emits a conv or a pool with its own emitter. `span` replaces the config of a depthwise conv or a pool."""
-    body = pool_by_spans if layer.emitter is pool else inspect.unwrap(layer.emitter)
+    body = pool_by_spans if kind_of(layer) is Kind.POOL else inspect.unwrap(layer.emitter)
     operands = dict(zip(dict(layer.operands), inputs, strict=False))
     with writer.codegen.definitions(layer):
         body(replace(layer, config=span or layer.config), writer.codegen, writer, **operands)

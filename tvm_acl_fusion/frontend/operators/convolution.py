@@ -13,7 +13,7 @@ from tvm_acl_fusion.frontend import quantized, sizes
 from tvm_acl_fusion.frontend.dynamic import read_sizes
 from tvm_acl_fusion.frontend.limits import require
 from tvm_acl_fusion.frontend.node import OnnxNode
-from tvm_acl_fusion.frontend.operators.sampling import linear_taps, sampled
+from tvm_acl_fusion.frontend.operators.sampling import interpolated
 from tvm_acl_fusion.frontend.operators.window import (
     Slide,
     declared_slides,
@@ -195,25 +195,22 @@ def deform_conv(node: OnnxNode) -> Tensor:
     require(parts > 0 and channels % parts == 0, f"offset_group={parts} does not fit {channels} channels")
     x = with_sizes(x, replaced(x.shape, 1, channels), f"its input must have {channels} channels")
     batch, image = x.shape[0], [slide.output for slide in window]
-    shape = (batch, *image, taps, parts)
+    shape, rank = (batch * parts, *image, taps), len(window)
 
     def by_sample(given: Tensor, count: int) -> Tensor:
         expected = (batch, parts * taps * count, *image)
         given = with_sizes(given, expected, f"offsets or a mask of shape {given.shape} must have the shape {expected}")
-        split = reshape(given, (batch, parts, taps, count, *image))
-        return transpose(split, (3, 0, *range(4, split.rank), 2, 1))
+        return transpose(reshape(given, (shape[0], taps, count, *image)), (2, 0, *range(3, rank + 3), 1))
 
-    offsets, coordinates = by_sample(offset, len(window)), []
+    offsets, coordinates = by_sample(offset, rank), []
     for axis, (slide, tap) in enumerate(zip(window, np.unravel_index(range(taps), kernel), strict=True)):
-        start = positions(shape, axis + 1, x.dtype) * slide.stride + (tap * slide.dilation - slide.begin)[:, None]
-        coordinates.append(linear_taps(start + item(offsets, axis), slide.size))
-    pixels = reshape(move_axis(x, 1, x.rank - 1), (batch, *x.shape[2:], parts, channels // parts))
-    samples = sampled(pixels, [positions(shape, 0), *coordinates, positions(shape, len(shape) - 1)])
+        start = positions(shape, axis + 1, x.dtype) * slide.stride + (tap * slide.dilation - slide.begin)
+        coordinates.append(start + item(offsets, axis))
+    samples = interpolated(move_axis(reshape(x, (shape[0], channels // parts, *x.shape[2:])), 1, rank + 1), coordinates)
     samples = samples * along(item(by_sample(mask, 1), 0), 0, samples.rank) if mask else samples
-    rows = reshape(samples, (*shape[:-1], groups, channels // groups))
-    rows = reshape(move_axis(rows, rows.rank - 2, rows.rank - 3), (batch, *image, taps * channels))
-    filters = reshape(
-        move_axis(weight, 1, weight.rank - 1), (weight.shape[0], taps * weight.shape[1], *[1] * len(window))
-    )
+    rows = move_axis(reshape(samples, (batch, parts, *samples.shape[1:])), 1, rank + 2)
+    rows = move_axis(reshape(rows, (batch, *image, taps, groups, channels // groups)), rank + 2, rank + 1)
+    rows = reshape(rows, (batch, *image, taps * channels))
+    filters = reshape(move_axis(weight, 1, rank + 1), (weight.shape[0], taps * weight.shape[1], *[1] * rank))
     pointwise = [Slide(size, 1, 1, 1, 0, 0) for size in image]
     return add_bias(_convolve(move_axis(rows, rows.rank - 1, 1), filters, pointwise, groups), node.optional(3))

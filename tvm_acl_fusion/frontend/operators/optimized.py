@@ -1,6 +1,5 @@
 """The fused operators that ONNX Runtime's optimiser and quantisers write, spelled out again."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from tvm_acl_fusion.frontend.limits import require
 from tvm_acl_fusion.frontend.node import Converter, OnnxNode
 from tvm_acl_fusion.frontend.operators import convolution, linear, normalization, quantization
 from tvm_acl_fusion.frontend.operators import elementwise as each
-from tvm_acl_fusion.frontend.primitives import along, matmul, move_axis, reshape, split, transpose
+from tvm_acl_fusion.frontend.primitives import along, matmul, move_axis
 from tvm_acl_fusion.frontend.tensor import Tensor, apply, cast, constant
 
 # Each takes its parameters in the order in which the optimiser lists them.
@@ -83,34 +82,6 @@ def skip_norm(is_centred: bool) -> Converter:
         return [normalization.layer_norm(own)[0] if is_centred else normalization.rms_norm(own), None, None, total]
 
     return convert
-
-
-def _attention(node: OnnxNode, parts: list[Tensor], bias: Tensor | None) -> Tensor:
-    """Of queries, keys and values of the shape (batch, tokens, heads × depth)."""
-    heads = node["num_heads"]
-    require(heads > 0 and all(x.rank == 3 and x.shape[2] % heads == 0 for x in parts), f"{heads} heads do not fit")
-    q, k, v = (transpose(reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3)) for x in parts)
-    scores = matmul(q * (node.get("scale") or 1 / math.sqrt(q.shape[3])), move_axis(k, 3, 2))
-    y = transpose(matmul(normalization.softmax(_plus(scores, bias), 3), v), (0, 2, 1, 3))
-    return reshape(y, (*y.shape[:2], heads * y.shape[3]))
-
-
-_NO_DECODER = "masks by index and past states are not supported"
-
-
-def attention(node: OnnxNode) -> Tensor:
-    require(not (node.optional(3) or node.optional(4)), _NO_DECODER)
-    projected = _plus(linear.matrix_product(node.input(0), node.input(1)), node.optional(2))
-    widths = node.get("qkv_hidden_sizes") or [projected.shape[-1] // 3] * 3
-    return _attention(node, split(projected, widths, projected.rank - 1), node.optional(5))
-
-
-def multi_head_attention(node: OnnxNode) -> Tensor:
-    require(not node.optional(4), _NO_DECODER)
-    parts, bias = [node.input(index) for index in range(3)], node.optional(3)
-    if bias:
-        parts = list(map(Tensor.__add__, parts, split(bias, [x.shape[-1] for x in parts], 0)))
-    return _attention(node, parts, node.optional(5))
 
 
 def _rescaled(operands: list[Tensor | None], a_scale: Tensor, b_scale: Tensor, bias: Tensor | None) -> Tensor:

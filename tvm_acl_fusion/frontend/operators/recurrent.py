@@ -25,7 +25,7 @@ from tvm_acl_fusion.frontend.primitives import (
 )
 from tvm_acl_fusion.frontend.tensor import Tensor, apply, cast, derive, full, guard, where, with_sizes
 from tvm_acl_fusion.relay_patterns.blocks import tensor_of
-from tvm_acl_fusion.relay_patterns.patterns import recurrent_call
+from tvm_acl_fusion.relay_patterns.patterns import own_call
 from tvm_acl_fusion.schedules.ops import Recurrent, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size
 from tvm_acl_fusion.schedules.ops.recurrent import CELLS, LARGEST_HIDDEN_SIZE
@@ -102,7 +102,7 @@ def _as_a_kernel(op: Recurrent, operands: Sequence[Tensor]) -> list[Tensor]:
     steps, initial = operands[0].shape[0], operands[3]
     operands = [*operands[:-1], cast(operands[-1], "float32")]
     shape = (steps + initial.shape[0] * op.keeps_state, *initial.shape[1:])
-    y = derive(lambda *values: recurrent_call(op, values, tensor_of(shape, "float32")), operands, shape)
+    y = derive(lambda *values: own_call(op, values, tensor_of(shape, "float32")), operands, shape)
     return split(y, [steps, initial.shape[0]], 0) if op.keeps_state else [y, initial]
 
 

@@ -26,7 +26,10 @@ from tvm_acl_fusion.frontend.primitives import (
     take,
     transpose,
 )
-from tvm_acl_fusion.frontend.tensor import Tensor, apply, cast, compute, full, guard, scalar, where, with_sizes
+from tvm_acl_fusion.frontend.tensor import Tensor, apply, cast, compute, derive, full, guard, scalar, where, with_sizes
+from tvm_acl_fusion.relay_patterns.blocks import tensor_of
+from tvm_acl_fusion.relay_patterns.patterns import own_call
+from tvm_acl_fusion.schedules.ops import Sample, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import Size
 
 
@@ -42,12 +45,12 @@ def _tap(at: Tensor, weight: Tensor | None, size: Size) -> Tap:
     return cast(clamp(at, 0, size - 1), "int32"), weight, (at > -1) & (at < size)
 
 
-def linear_taps(position: Tensor, size: Size) -> list[Tap]:
+def _linear_taps(position: Tensor, size: Size) -> list[Tap]:
     below = apply("floor", position)
     return [_tap(below, below + 1 - position, size), _tap(below + 1, position - below, size)]
 
 
-def sampled(x: Tensor, coordinates: Sequence[Tensor | list[Tap]]) -> Tensor:
+def _sampled(x: Tensor, coordinates: Sequence[Tensor | list[Tap]]) -> Tensor:
     """Interpolates rows of `x`. Each of its other axes has indices or taps, which broadcast together."""
     rows, terms = reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])), []
     for corner in itertools.product(*([(x, None, None)] if isinstance(x, Tensor) else x for x in coordinates)):
@@ -60,14 +63,25 @@ def sampled(x: Tensor, coordinates: Sequence[Tensor | list[Tap]]) -> Tensor:
     return functools.reduce(Tensor.__add__, terms)
 
 
-def _grid_taps(node: OnnxNode, normalized: Tensor, size: Size) -> list[Tap]:
+def interpolated(x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
+    """Linear samples of a channels-last image with zeros around it. The coordinates have one shape, batch first."""
+    shape, (batch, *image, channels) = coordinates[0].shape, x.shape
+    result = TensorInfo((batch, math.prod(shape[1:]), channels))
+    is_regular = not (result.is_too_large or TensorInfo(x.shape).is_too_large) and all(
+        sizes.at_least(n, 1) for n in image
+    )
+    if not (x.is_fusable and coordinates[0].is_fusable and x.rank == 4 and is_regular):
+        return _sampled(x, [positions(shape, 0), *map(_linear_taps, coordinates, image)])
+    operands, ty = [x, *(reshape(y, (*result.shape[:2], 1)) for y in coordinates)], tensor_of(result.shape, "float32")
+    return reshape(derive(lambda *values: own_call(Sample(), values, ty), operands, result.shape), (*shape, channels))
+
+
+def _grid_position(node: OnnxNode, normalized: Tensor, size: Size) -> Tensor:
     margin = 0 if node["align_corners"] else 0.5
     position = (normalized + 1) * (scalar(size - 1, normalized.dtype) / 2 + margin) - margin
     if node["padding_mode"] == "reflection":
         position = _reflected(position, margin, size)
-    if node["padding_mode"] != "zeros":
-        position = clamp(position, 0, size - 1)
-    return [_tap(apply("round", position), None, size)] if node["mode"] == "nearest" else linear_taps(position, size)
+    return position if node["padding_mode"] == "zeros" else clamp(position, 0, size - 1)
 
 
 def grid_sample(node: OnnxNode) -> Tensor:
@@ -76,8 +90,11 @@ def grid_sample(node: OnnxNode) -> Tensor:
     require(3 <= x.rank <= 5 and grid.rank == x.rank, reason)
     grid, last = with_sizes(grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2), reason), x.rank - 1
     # The grid lists the innermost axis first.
-    axes = [_grid_taps(node, item(grid, last - axis, last), x.shape[axis]) for axis in range(2, x.rank)]
-    return move_axis(sampled(move_axis(x, 1, last), [positions(grid.shape[:-1], 0), *axes]), last, 1)
+    axes = [_grid_position(node, item(grid, last - axis, last), x.shape[axis]) for axis in range(2, x.rank)]
+    if node["mode"] != "nearest":
+        return move_axis(interpolated(move_axis(x, 1, last), axes), last, 1)
+    taps = [[_tap(apply("round", position), None, size)] for position, size in zip(axes, x.shape[2:], strict=True)]
+    return move_axis(_sampled(move_axis(x, 1, last), [positions(grid.shape[:-1], 0), *taps]), last, 1)
 
 
 def _bins(node: OnnxNode, low: Tensor, high: Tensor, bins: int, size: Size) -> list[Tensor]:
