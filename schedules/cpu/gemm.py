@@ -56,13 +56,15 @@ from tvm_acl_fusion.schedules.ops.dims import Size, is_at_least, is_symbolic, kn
 from tvm_acl_fusion.schedules.ops.dots import FLOAT16, FLOAT32, Dot
 from tvm_acl_fusion.schedules.ops.targets import CACHE_LINE, CpuTarget, Target
 
+_L1_WORDS = 6144  # that a panel may take of that cache
+_L1_DISTANCE = 8  # steps along K
 _WIDENED = 128  # values of each row
 LEAST_WIDENED_ROWS = 192  # that share the packing or the widening of a panel
 
 
-def prefetch(array: Array, index: Expr) -> None:
-    """Prefetches into L2. An index past the end does no harm."""
-    run(tirx.call_llvm_intrin("void", "llvm.prefetch", array.address(index), 0, 2, 1))
+def prefetch(array: Array, index: Expr, level: int = 2) -> None:
+    """Prefetches into this level of cache. An index past the end does no harm."""
+    run(tirx.call_llvm_intrin("void", "llvm.prefetch", array.address(index), 0, 4 - level, 1))
 
 
 def sweeps_rows(contraction: Contraction, has_zero_row: bool) -> TypeGuard[Convolution]:
@@ -310,13 +312,20 @@ class _LoopNest:
             line = CACHE_LINE * (2 if self.operands.weights.info.dtype == "float16" else 1)
             for ahead in range(0, words * self._prefetch_step, line):
                 prefetch(self.operands.weights, work.prefetch_start + (first + k) * self._prefetch_step + ahead)
-            import os
-
-            if (pf := int(os.environ.get("PF", 0))) and widest == 1:
-                for x in range(0, tile.vectors * 16, 16):
-                    run(tirx.call_llvm_intrin("void", "llvm.prefetch", weights.address(start + pf * n0 + x), 0, 3, 1))
+            for ahead in self._l1_prefetches(len(readers), tile.vectors):
+                prefetch(weights, start + ahead, level=1)
             self.kernel.step(tile, {m: read(m) for m in readers}, words, load, n0)
             tile.end_step((first + k) // widest, widest)
+
+    def _l1_prefetches(self, rows: int, vectors: int) -> range:
+        """A panel that exceeds the L1 cache streams from L2, faster than the hardware's prefetcher follows."""
+        n0, dtype = self.config.n0, self.operands.weights.info.dtype
+        lines = vectors * self.kernel.weight_lanes // CACHE_LINE
+        is_long = typical(self.contraction.taps * self.contraction.k) * n0 > _L1_WORDS and dtype != "float16"
+        has_spare_loads = rows + vectors + lines + 1 < rows * vectors * 3 // 4
+        if self.codegen.target.is_neon or not (is_long and has_spare_loads):
+            return range(0)
+        return range(_L1_DISTANCE * n0, _L1_DISTANCE * n0 + lines * CACHE_LINE, CACHE_LINE)
 
     def _steps(
         self, length: Size, widest: int, readers: Mapping[int, Reader]

@@ -21,6 +21,7 @@ from tvm_acl_fusion.schedules.ops.targets import GpuTarget
 
 _BYTES_A_CYCLE = 9  # that one core moves to or from memory
 _MOST_RANKED = 120
+_LONGEST_STEP = 256  # unrolled products on an unknown GPU; PoCL takes seconds to compile more
 _BLOCK = 100  # cycles between two blocks of one work-group
 
 
@@ -61,7 +62,8 @@ def _model(dot: Dot) -> Any:
 
 @cache
 def _table(dot: Dot, target: GpuTarget, threads: int | None = None) -> TileTable:
-    return TileTable([x for x in _model(dot).legal_tiles(dot, target) if threads in (None, math.prod(x.threads))])
+    legal = [x for x in _model(dot).legal_tiles(dot, target) if threads in (None, math.prod(x.threads))]
+    return TileTable([x for x in legal if target.architecture != "generic" or x.m0 * x.n0 * x.k0 <= _LONGEST_STEP])
 
 
 def blocks_per_core(gemm: Contraction, tile: RegisterTile | TileTable, target: GpuTarget) -> Any:

@@ -20,10 +20,10 @@ def roots(session, feeds):
 
 @pytest.mark.parametrize("where", ["cpu", "haswell", "opencl", "mali-g710"])
 def test_sizes_around_the_tiles_with_each_mask(where):
-    """Vectors have 16 queries and blocks 64; a block has up to 84 keys; a GPU's slice has 64 or 16 columns."""
+    """Vectors have 16 queries and blocks 64; a block has up to 54 keys; a GPU's slice has 64 or 16 columns."""
     net, sizes = (
         Net(),
-        [(15, 83, 16, 17), (16, 84, 3, 64), (17, 85, 68, 5), (65, 1, 15, 16), (64, 170, 17, 68), (3, 9, 8, 8)],
+        [(15, 53, 16, 17), (16, 54, 3, 64), (17, 55, 68, 5), (65, 1, 15, 16), (64, 170, 17, 68), (3, 9, 8, 8)],
     )
     outputs = [attention(net, 2, 2, *size, mask) for size, mask in zip(sizes, MASKS, strict=True)]
     session = check(net.model(*outputs), net.feeds, where)

@@ -43,6 +43,7 @@ from tvm_acl_fusion.schedules.codegen.indexing import (
 from tvm_acl_fusion.schedules.codegen.intrinsics import opaque
 from tvm_acl_fusion.schedules.codegen.math import select
 from tvm_acl_fusion.schedules.cpu.backend import CpuCodegen
+from tvm_acl_fusion.schedules.cpu.gemm import prefetch
 from tvm_acl_fusion.schedules.cpu.rows import vectors
 from tvm_acl_fusion.schedules.cpu.shuffles import transposed, whole_vector
 from tvm_acl_fusion.schedules.ops import TensorInfo
@@ -51,9 +52,7 @@ from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget
 
 _MOST_ROWS = 12  # of a register tile
-import os
-
-_MOST_KEYS = int(os.environ.get("MK", 84))  # in a block, whose scores then stay in the L1 cache
+_MOST_KEYS = 54  # in a block, whose scores then stay in the L1 cache
 
 
 @dataclass(frozen=True)
@@ -160,8 +159,13 @@ class _Block:
         start = let(tirx.truncdiv(tirx.convert(start), to_tir(queries * keys)) * (keys * pitch) + self.first, "mask")
         return lambda key, v: self.codegen.load(mask, start + key * (pitch if keys != 1 else 0) + v * lanes, lanes)
 
-    def _softmax(self, masks: Sequence[Argument], first: Expr, count: Expr) -> list[Expr]:
-        """Turns the scores into powers. Returns the factors that bring the earlier sums to the new maxima."""
+    def _softmax(
+        self, masks: Sequence[Argument], first: Expr, count: Expr, upcoming: Sequence[tuple[Matrix, Expr]]
+    ) -> list[Expr]:
+        """Turns the scores into powers, and meanwhile prefetches the `upcoming` rows.
+
+        Returns the factors that bring the earlier sums to the new maxima.
+        """
         math, readers = self.codegen.math, list(map(self._mask, self.problem.inputs[3:], masks))
         before = [math.let(opaque(self.peaks[0, v])) for v in self.vectors]
         with loop(count, "key") as key:
@@ -173,6 +177,9 @@ class _Block:
                 self.peaks[0, v] = select(score > self.peaks[0, v], score, self.peaks[0, v])
         totals = self._vectors(0)
         with loop(count, "key") as key:
+            for matrix, start in upcoming:
+                for line in matrix.lines(start + key):
+                    prefetch(*line)
             for v in self.vectors:
                 power = math.let(math.exp_of_negative(math.let(self.scores[self._at(key, v)] - self.peaks[0, v])))
                 self.scores[self._at(key, v)] = self.sizes.weight(power)
@@ -192,7 +199,7 @@ class _Block:
                 tile = self._product(rows, sizes.depth, lambda m, k: (nth * rows + m) * sizes.depth + k, self.queries)
                 for m, v in itertools.product(range(rows), self.vectors):
                     self.scores[self._at(nth * rows + m, v)] = tile[m, v]
-            corrections = self._softmax(masks, first, count)
+            corrections = self._softmax(masks, first, count, [(values, first), (keys, first + size)])
             self._copy(values, first, count, count)
             with loop(ceil_div(sizes.width, rows), "tile") as nth:
                 for height in branch_on_tile_size(nth, sizes.width, rows):

@@ -40,6 +40,14 @@ class Matrix:
         self._tensor.info = replace(tensor.info, shape=swapped.shape, scatter=swapped) if transposed else tensor.info
         self._codegen, self._start = codegen, let(matrix_offset(tensor.info, batch), "matrix")
 
+    def lines(self, row: Expr) -> list[tuple[Argument, Expr]]:
+        """An element in each cache line of a row, if its columns are adjacent."""
+        start, step = (
+            self._start + offset_in_runs(row, self._rows),
+            64 // TensorInfo((), self._tensor.info.dtype).nbytes,
+        )
+        return [(self._tensor, start + column) for column in range(0, self.width, step) if self._stride == 1]
+
     def row(self, row: Expr) -> Vector:
         start = let(self._start + offset_in_runs(row, self._rows), "row")
         return lambda column, lanes: self._codegen.load(
