@@ -54,7 +54,7 @@ def layer_norm(
             return let(values(column, lanes) if mean is None else values(column, lanes) - filled(mean, lanes))
 
         # A second pass, because the mean square less the squared mean cancels when the mean is large.
-        squares = team.reduce(SUM, width, lambda *place, centred=centred: (x := centred(*place)) * x)  # type: ignore[misc]
+        squares = team.reduce(SUM, width, lambda *place, centred=centred: (x := centred(*place)) * x)
         factor = let(1.0 / tirx.sqrt(squares / as_float(width) + op.epsilon))
         for column, lanes in team.columns(width):
             value = centred(column, lanes) * filled(factor, lanes) * codegen.row_reader(scale, 0)(column, lanes)

@@ -5,7 +5,6 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar
 
 import numpy as np
 from tvm import te, tirx
@@ -153,17 +152,20 @@ def clipped_pool(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, sourc
 
 class WindowPool(Algorithm):
     operators = (Pool,)
-    emitter: ClassVar[Emitter] = staticmethod(pool)
+
+    def small_window_emitter(self) -> Emitter:
+        return pool
 
     def plan(self, plan: Plan, config: None) -> None:
         op = plan.problem.op
         assert isinstance(op, Pool)
         is_small = op.window.rank == 2 and math.prod(op.kernel) <= _LARGEST_UNROLLED
-        plan.finish(self.emitter if is_small else clipped_pool, {"source": plan.inputs[0]})
+        plan.finish(self.small_window_emitter() if is_small else clipped_pool, {"source": plan.inputs[0]})
 
 
 class CpuAveragePool(WindowPool):
-    emitter = staticmethod(cpu_average_pool)
+    def small_window_emitter(self) -> Emitter:
+        return cpu_average_pool
 
     def check(self, problem: Problem, target: Target | None) -> Declined | None:
         applies = isinstance(target, CpuTarget) and isinstance(problem.op, Pool) and problem.op.kind == "average"

@@ -126,10 +126,10 @@ class AxisReduction(Algorithm):
         count, rows = typical(math.prod(sizes)), typical(sizes[0])
         if (length := _trailing_run(plan.problem)) and output.shape[-1] == 1:
             most = min(_MANY_ROWS // typical(output.size), typical(length) // _SHORTEST_CHUNK)
-            if (chunks := divisors(known_divisor(length), max(most, 1))[-1]) == 1:
+            if (splits := divisors(known_divisor(length), max(most, 1))[-1]) == 1:
                 plan.finish(reduce_rows, {"source": source}, 1)
                 return
-            partials = plan.add(reduce_rows, {"source": source}, TensorInfo((chunks, *output.shape)), chunks)
+            partials = plan.add(reduce_rows, {"source": source}, TensorInfo((splits, *output.shape)), splits)
             plan.finish(final_reduce, {"partials": partials})
             return
         if config.count is None if config else count <= _LONGEST_SINGLE_PASS:

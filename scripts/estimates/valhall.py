@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tvm_acl_fusion.schedules.ops import Conv2d
+from tvm_acl_fusion.schedules.ops import Conv
 from tvm_acl_fusion.schedules.ops.kernel import Kernel
 
 # Instructions a cycle in a G610 core, by Mesa's model.
@@ -77,7 +77,7 @@ def macs_per_cycle(kernel: Kernel, shader: Shader) -> float:
     if dot := getattr(config, "dot", None):
         step = config.m0 * config.n0 * config.k0 * dot.pack
         macs = macs // step * step or macs  # the compiler may unroll the steps, and the rest are no MACs
-        if isinstance(problem.op, Conv2d):  # the zeros that pad the channels to whole words are no work
+        if isinstance(problem.op, Conv):  # the zeros that pad the channels to whole words are no work
             channels = problem.inputs[1].shape[-1]
             macs *= channels / (dot.packed_k(channels) * dot.pack)
     return macs / shader.cycles

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -32,6 +33,8 @@ class Matrix:
 
     def __init__(self, codegen: Codegen, tensor: Argument, batch: Expr, transposed: bool = False) -> None:
         self._rows, columns = tensor.info.layout.axes[-2:][:: -1 if transposed else 1]
+        self.width: Any
+        self._stride: Any
         ((self.width, self._stride),) = columns or [(1, 1)]
         # The back ends take the last axis for that of a vector when they check its alignment.
         layout = tensor.info.layout

@@ -31,7 +31,7 @@ def plain(name: str) -> Converter:
     return lambda node: apply(name, *node.tensors)
 
 
-def formula(function: Callable[..., Tensor]) -> Converter:
+def formula(function: Callable[..., Tensor | list[Tensor]]) -> Converter:
     """An operator that is `function` of its inputs, with its attributes as keywords."""
     return lambda node: function(*node.tensors, **node.attributes)
 

@@ -121,8 +121,8 @@ def in_channels_last(convert: Converter, always: bool = False) -> Converter:
 
     def converted(node: OnnxNode) -> Tensor:
         x, is_moved = node.input(), always or node.get("channels_last")
-        y = convert(replace(node, inputs=[_moved(x, x.rank - 1, 1), *node.inputs[1:]]) if is_moved else node)
-        y = y if isinstance(y, Tensor) else y[0]
+        results = convert(replace(node, inputs=[_moved(x, x.rank - 1, 1), *node.inputs[1:]]) if is_moved else node)
+        y = results if isinstance(results, Tensor) else results[0]
         assert y
         return _moved(y, 1, y.rank - 1) if is_moved else y
 

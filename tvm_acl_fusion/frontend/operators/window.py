@@ -83,7 +83,7 @@ def slides(node: OnnxNode, shape: Sequence[Size], kernel: Sequence[int]) -> list
             pads = share_padding(slide.extent - 1 - (slide.size - 1) % slide.stride, node["auto_pad"])
         # With auto_pad, the specification's output size is the same in both modes.
         ceil_mode = bool(node.get("ceil_mode")) and node["auto_pad"] == "NOTSET"
-        result.append(Slide(slide.size, slide.kernel, slide.stride, slide.dilation, *pads, ceil_mode))
+        result.append(Slide(slide.size, slide.kernel, slide.stride, slide.dilation, pads[0], pads[1], ceil_mode))
     require_same_pads(node, result)
     for slide in result:
         sizes.require_at_least(slide.output, 1, f"the window is larger than the padded input {tuple(shape)}")
