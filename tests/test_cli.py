@@ -11,10 +11,10 @@ import onnx
 import pytest
 from oracle import Net, assert_close, oracle, residual_block, run_python
 from rpc.servers import Server
+from tvm_acl_fusion.cli.npz import read_inputs
 
 import tvm_acl_fusion as acl
 from tvm_acl_fusion import cli
-from tvm_acl_fusion.cli.npz import read_inputs
 from tvm_acl_fusion.compiler.targets import resolve
 
 AWKWARD = '</title>[bold]"a/b.c"\x1b[2J */ 層'

@@ -7,6 +7,8 @@ from tvm_acl_fusion.errors import Error, GraphError, InputError, ModelError, Rec
 
 if TYPE_CHECKING:
     from tvm_acl_fusion import backend
+    from tvm_acl_fusion.accuracy.compare import compare
+    from tvm_acl_fusion.accuracy.quantize import quantize
     from tvm_acl_fusion.api.graph_builder import OperatorGraphBuilder as OperatorGraph
     from tvm_acl_fusion.api.pipeline import pipeline
     from tvm_acl_fusion.api.session import InferenceSession
@@ -28,19 +30,23 @@ __all__ = [
     "TargetError",
     "Workload",
     "backend",
+    "compare",
     "compile",
     "pipeline",
+    "quantize",
     "tune",
 ]
 
-# Imported on first use: a board has neither onnx nor TVM's compiler, and tvm itself imports this package.
+# Imported on first use: a compiled model needs neither onnx nor TVM's compiler, and tvm itself imports this package.
 _HOMES = {
     "CompiledModel": "runtime.compiled.CompiledModel",
     "InferenceSession": "api.session.InferenceSession",
     "OperatorGraph": "api.graph_builder.OperatorGraphBuilder",
     "Workload": "graph.workload.Workload",
+    "compare": "accuracy.compare.compare",
     "compile": "compiler.model.compile",
     "pipeline": "api.pipeline.pipeline",
+    "quantize": "accuracy.quantize.quantize",
     "tune": "tuning.tuner.tune",
 }
 

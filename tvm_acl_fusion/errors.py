@@ -13,6 +13,10 @@ class InputError(Error):
     """An argument, or a tensor given to a model, is not what it must be."""
 
 
+class NeedsFixedShapes(InputError):
+    """A node cannot be converted while the inputs have free dimensions."""
+
+
 class GraphError(Error):
     """An operator graph breaks a fusion rule."""
 

@@ -1,6 +1,6 @@
 """The precisions that a user may ask for, and how close each keeps a model's outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tvm_acl_fusion.errors import InputError
@@ -14,6 +14,14 @@ def check_precision(precision: str | None) -> None:
             f"the precision {precision!r} is not supported; choose from {', '.join(LIMITS)}, "
             "or leave it out for the model's own, as for a quantised model"
         )
+
+
+def node_names(keep_fp32: Iterable[str]) -> tuple[str, ...]:
+    """One name, or several, in a form that does not depend on their order."""
+    names = [keep_fp32] if isinstance(keep_fp32, str) or not isinstance(keep_fp32, Iterable) else list(keep_fp32)
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"keep_fp32 must be a list of node names, not {keep_fp32!r}")
+    return tuple(sorted(set(names)))
 
 
 def precision_of(plan: Mapping[str, Any]) -> str:

@@ -6,8 +6,8 @@ import tvm
 from oracle import Net, assert_close, oracle, residual_block, run_python
 
 import tvm_acl_fusion as acl
-from tvm_acl_fusion.compiler import cache
 from tvm_acl_fusion.compiler import model as compiler
+from tvm_acl_fusion.runtime import cache
 
 MODEL, FEEDS = residual_block()
 X = FEEDS["x"]

@@ -6,16 +6,19 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from tvm_acl_fusion.compiler.model import OnnxModel
-from tvm_acl_fusion.errors import InputError, ModelError
-from tvm_acl_fusion.frontend.importer import NeedsFixedShapes
+from tvm_acl_fusion.errors import InputError, ModelError, NeedsFixedShapes
 from tvm_acl_fusion.runtime import tensors
 from tvm_acl_fusion.runtime.compiled import CompiledModel
 from tvm_acl_fusion.runtime.executor import ordered_feeds
 from tvm_acl_fusion.runtime.loaded import LoadedModel
+from tvm_acl_fusion.runtime.signature import TensorSpec
 from tvm_acl_fusion.runtime.threads import caller
+
+if TYPE_CHECKING:
+    from tvm_acl_fusion.compiler.model import OnnxModel
 
 VARIANTS_KEPT = 8
 
@@ -25,13 +28,22 @@ log = logging.getLogger("tvm_acl_fusion")
 class Variants:
     """A variant takes some initializers as inputs, or has fixed sizes in place of the free dimensions, or both."""
 
-    def __init__(self, source: OnnxModel, load: Callable[[CompiledModel, Iterable[LoadedModel]], LoadedModel]) -> None:
-        self._source, self._load = source, load
-        self.overridable = {spec.name: spec for spec in source.overridable}
+    def __init__(
+        self,
+        read: Callable[[], "OnnxModel"],
+        overridable: Iterable[TensorSpec],
+        load: Callable[[CompiledModel, Iterable[LoadedModel]], LoadedModel],
+    ) -> None:
+        self._read, self._load = read, load
+        self.overridable = {spec.name: spec for spec in overridable}
         self._loaded: OrderedDict[object, LoadedModel] = OrderedDict()
         self._main: list[LoadedModel] = []
         self._must_be_fixed: set[tuple[str, ...]] = set()  # by the initializers that are fed
         self._compiling, self._has_logged = threading.Lock(), False
+
+    @cached_property
+    def _source(self) -> "OnnxModel":
+        return self._read()
 
     def load_main(self, compiled: CompiledModel) -> LoadedModel:
         """Loads the model with free dimensions, with which the variants share their packed weights."""
@@ -65,7 +77,7 @@ class Variants:
         pairs = ordered_feeds(
             replace(signature, inputs=(*signature.inputs, *map(self.overridable.__getitem__, fed))), feeds
         )
-        shapes = {spec.name: tuple(tensors.as_value(spec.name, given).shape) for spec, given in pairs}
+        shapes = {spec.name: tuple(tensors.as_input(spec, given).shape) for spec, given in pairs}
         try:
             model = self._get(tuple(shapes.items()), lambda: self._source.compile(shapes))
         except ModelError as error:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tvm_acl_fusion.cli import compile, demo, devices, explain, run, secret, serve, tune
+from tvm_acl_fusion.cli import compare, compile, demo, devices, explain, quantize, run, secret, serve, tune
 
 app = typer.Typer(
     help="Runs ONNX models through fused TVM kernels, on CPUs and OpenCL GPUs.",
@@ -13,7 +13,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for module in (demo, compile, run, explain, tune, serve, secret, devices):
+for module in (demo, compile, run, explain, quantize, compare, tune, serve, secret, devices):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 
 

@@ -17,6 +17,7 @@ def command(
     shape: options.Shape = None,
     typical_shape: options.TypicalShape = None,
     precision: options.Precision = None,
+    keep_fp32: options.KeepFp32 = None,
     records: options.Records = None,
 ) -> None:
     """Compile an ONNX model into one file."""
@@ -33,6 +34,7 @@ def command(
             host=host,
             device=device,
             typical_shapes=options.parse_typical_shapes(typical_shape),
+            keep_fp32=keep_fp32 or (),
             progress=step,
         )
         step("Saving")

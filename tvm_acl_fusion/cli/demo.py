@@ -39,5 +39,6 @@ def command(
     print(f"Ready in {ready:.1f} s\n")
     agrees = report.print_agreement(results, model, feeds, loaded.plan)
     print(f"Latency: {latency * 1e3:.2f} ms on {metrics.describe_device(loaded)}")
+    report.print_peer(model, feeds, loaded.executor.threads, lambda: session.run(None, feeds))
     if not agrees:
         raise typer.Exit(1)

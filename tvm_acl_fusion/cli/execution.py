@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tvm_acl_fusion.api.session import InferenceSession, check_settings
+from tvm_acl_fusion.errors import NeedsFixedShapes
 from tvm_acl_fusion.rpc.connection import Connection, Endpoint
 from tvm_acl_fusion.rpc.remote import RemoteModel
 from tvm_acl_fusion.runtime import metrics
@@ -28,6 +29,7 @@ class Request:
     shapes: Mapping[str, Sequence[int]]
     typical_shapes: Mapping[str, Sequence[int]]
     precision: str | None
+    keep_fp32: Sequence[str]
     records: Path | None
     threads: int | None
     feeds: Arrays | None  # with None, seeded random ones
@@ -43,6 +45,7 @@ class Run:
     device: str
     latency: float
     kernels: list[KernelTime]
+    session: InferenceSession | None = None  # if it ran in this process
 
 
 def _run_locally(request: Request) -> Run:
@@ -56,6 +59,7 @@ def _run_locally(request: Request) -> Run:
         device=request.device,
         host=request.host,
         typical_shapes=request.typical_shapes,
+        keep_fp32=request.keep_fp32,
         progress=request.progress,
     )
     feeds = metrics.random_inputs(session.get_inputs()) if request.feeds is None else request.feeds
@@ -63,7 +67,7 @@ def _run_locally(request: Request) -> Run:
     results = dict(zip((spec.name for spec in session.get_outputs()), session.run(None, feeds), strict=True))
     latency, model = metrics.latency(lambda: session.run(None, feeds)), session.loaded(feeds)
     kernels = profile(model, feeds) if request.wants_profile else []
-    return Run(feeds, results, model.plan, metrics.describe_device(model), latency, kernels)
+    return Run(feeds, results, model.plan, metrics.describe_device(model), latency, kernels, session)
 
 
 def _compiled_for(connection: Connection, request: Request) -> CompiledModel:
@@ -77,17 +81,19 @@ def _compiled_for(connection: Connection, request: Request) -> CompiledModel:
             request.host,
             request.records,
             request.typical_shapes,
+            request.keep_fp32,
         )
         return compiled
     from tvm_acl_fusion.compiler.model import OnnxModel
     from tvm_acl_fusion.compiler.options import resolve_options
     from tvm_acl_fusion.compiler.targets import is_gpu
-    from tvm_acl_fusion.frontend.importer import NeedsFixedShapes
 
     target, device = request.target or "cpu", request.device
     settings = request.precision, request.records, request.progress, connection.hardware(is_gpu(target), device)
     source = OnnxModel(
-        request.model, request.shapes, resolve_options(target, request.host, device, *settings, request.typical_shapes)
+        request.model,
+        request.shapes,
+        resolve_options(target, request.host, device, *settings, request.typical_shapes, request.keep_fp32),
     )
     feeds = request.feeds or {}
     fed = {spec.name: feeds[spec.name].shape for spec in source.overridable if spec.name in feeds}

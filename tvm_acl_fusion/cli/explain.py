@@ -1,6 +1,8 @@
 """Implements `explain`."""
 
 import json
+import shutil
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,6 +24,7 @@ def command(
     shape: options.Shape = None,
     typical_shape: options.TypicalShape = None,
     precision: options.Precision = None,
+    keep_fp32: options.KeepFp32 = None,
     records: options.Records = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the partition.")] = None,
@@ -35,7 +38,7 @@ def command(
         options.check_output(svg, model, records)
     shapes, typical, code = options.parse_shapes(shape), options.parse_typical_shapes(typical_shape), ""
     if is_compiled(model):
-        if source or target or host or device or shapes or typical or precision or records:
+        if source or target or host or device or shapes or typical or precision or keep_fp32 or records:
             advice = "for --source or other settings, give the ONNX model"
             raise InputError(f"a compiled file holds only its own plan; {advice}")
         plan = CompiledModel.load(model).plan
@@ -47,7 +50,16 @@ def command(
             from tvm_acl_fusion.compiler.report import describe
             from tvm_acl_fusion.frontend import read_model
 
-            settings = resolve_options(target or "cpu", host, device, precision, records, step, typical_shapes=typical)
+            settings = resolve_options(
+                target or "cpu",
+                host,
+                device,
+                precision,
+                records,
+                step,
+                typical_shapes=typical,
+                keep_fp32=keep_fp32 or (),
+            )
             compilation, _ = lower_model(read_model(model), shapes, settings)
             plan = describe(compilation)
             if source:
@@ -76,24 +88,32 @@ def _memory(tensors: Sequence[Mapping[str, Any]]) -> str:
     return ", ".join(f"{size / 1024:,.0f} KiB {lifetime}" for lifetime, size in totals.items())
 
 
+def _print_wrapped(label: object, text: str) -> None:
+    """A table would fold its seven columns on a terminal, so each step is a few indented lines."""
+    first, width = f"{label:>4}  ", shutil.get_terminal_size().columns
+    wrapper = textwrap.TextWrapper(width, first, " " * 8, break_long_words=False, break_on_hyphens=False)
+    if text:
+        print(wrapper.fill(console.printable(text)))
+
+
 def _print_plan(plan: Mapping[str, Any]) -> None:
-    rows = []
-    for group in plan["groups"]:
-        method = f"{group['method']} (tuned)" if group["tuned"] else group["method"]
-        details = _config(group["config"]), _memory(group["memory"]), ", ".join(group["nodes"])
-        rows.append([group["step"], " → ".join(group["ops"]), "×".join(map(str, group["shape"])), method, *details])
-    console.print_table([">step", "fused operators", "output", "method", "config", "auxiliary memory", "nodes"], rows)
+    print("step  fused operators (output shape), then method and config, and nodes")
     decisions = defaultdict(list)
     for group in plan["groups"]:
+        method = f"{group['method'] or ''}{' (tuned)' if group['tuned'] else ''} {_config(group['config'] or {})}"
+        _print_wrapped(group["step"], f"{' → '.join(group['ops'])} ({'×'.join(map(str, group['shape']))})")
+        _print_wrapped("", "; ".join(filter(None, [method.strip(), _memory(group["memory"])])))
+        _print_wrapped("", ", ".join(group["nodes"]))
         for x in group.get("fusions", ()):  # a compiled file of version 1 has none
             decisions[x["kind"], "yes" if x["fused"] else "no", x["reason"]].append(str(group["step"]))
     if decisions:
-        print()
-        rows = [[*decision, ", ".join(steps)] for decision, steps in sorted(decisions.items())]
-        console.print_table(["fusion across layers", "made", "why", "steps"], rows)
+        print("\nmade  fusion across layers, and why")
+    for (kind, is_made, reason), steps in sorted(decisions.items()):
+        _print_wrapped(is_made, f"{kind}: {reason} (step{'s' * (len(steps) > 1)} {', '.join(steps)})")
     if plan["unfused"]:
-        print()
-        rows = [[entry["step"], entry["op"], entry["reason"], ", ".join(entry["nodes"])] for entry in plan["unfused"]]
-        console.print_table([">step", "left to TVM", "why", "nodes"], rows)
+        print("\nstep  left to TVM and why, then nodes")
+    for entry in plan["unfused"]:
+        _print_wrapped(entry["step"], f"{entry['op']}: {entry['reason']}")
+        _print_wrapped("", ", ".join(entry["nodes"]))
     print()
     report.print_summary(plan)

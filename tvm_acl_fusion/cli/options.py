@@ -28,6 +28,9 @@ TypicalShape = Annotated[
 Precision = Annotated[
     str | None, typer.Option(metavar="NAME", help="fp32, fp16, fp16-fast or bf16. Default: the model's own.")
 ]
+KeepFp32 = Annotated[
+    list[str] | None, typer.Option(metavar="NODE", help="A layer to keep in float32. May be repeated.")
+]
 Threads = Annotated[
     int | None, typer.Option(metavar="N", help="CPU threads. Default: the big cores, within the CPU quota.")
 ]

@@ -1,6 +1,6 @@
 """Prints what several commands say about a plan, its records and its outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tvm_acl_fusion.cli.console import printable
@@ -11,7 +11,7 @@ def print_summary(plan: Mapping[str, Any]) -> None:
     operators = sum(len(group["ops"]) for group in plan["groups"])
     kernels = len({x["name"] for group in plan["groups"] for x in group["kernels"] if x["stage"] == "run"})
     print(
-        f"For {plan['target']} in {precision_of(plan)}: {operators} operators in {len(plan['groups'])} fused groups, "
+        f"For {plan['target']} in {precision_of(plan)}: {operators} operators in {len(plan['groups'])} fused groups,\n"
         f"which run as {kernels} kernels; {len(plan['unfused'])} left to TVM."
     )
 
@@ -24,6 +24,13 @@ def print_records(plan: Mapping[str, Any]) -> None:
     if others := records["other_devices"]:
         text += f". Left out those made for another device: {', '.join(others)}"
     print(printable(text))
+
+
+def print_peer(model: Any, feeds: Mapping[str, Any], threads: int, ours: Callable[[], object]) -> None:
+    from tvm_acl_fusion.validation.peer_timing import time_onnx_runtime
+
+    peer = time_onnx_runtime(model, feeds, threads, ours)
+    print(f"ONNX Runtime: {peer.seconds * 1e3:.3f} ms on {peer.threads} CPU thread(s). Speed-up: {peer.ratio:.2f}×")
 
 
 def print_agreement(results: Mapping[str, Any], model: Any, feeds: Mapping[str, Any], plan: Mapping[str, Any]) -> bool:

@@ -3,16 +3,13 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from tvm_acl_fusion.cli import console, options, report
 from tvm_acl_fusion.errors import InputError
 from tvm_acl_fusion.precision import check_precision
-
-if TYPE_CHECKING:
-    from tvm_acl_fusion.runtime.profile import KernelTime
 
 
 def command(
@@ -23,6 +20,7 @@ def command(
     shape: options.Shape = None,
     typical_shape: options.TypicalShape = None,
     precision: options.Precision = None,
+    keep_fp32: options.KeepFp32 = None,
     records: options.Records = None,
     threads: options.Threads = None,
     rpc: options.Rpc = None,
@@ -32,7 +30,7 @@ def command(
     inputs: Annotated[Path | None, typer.Option(metavar="NPZ", help="Inputs by name. Default: seeded random.")] = None,
     outputs: Annotated[Path | None, typer.Option(metavar="NPZ", help="Save the outputs by name.")] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Compare with ONNX Runtime; exit with 1 on a mismatch.")
+        bool, typer.Option("--check", help="Compare with ONNX Runtime and time it; exit with 1 on a mismatch.")
     ] = False,
     against: Annotated[
         Path | None, typer.Option(metavar="ONNX", help="For --check of a compiled file: its model.")
@@ -41,9 +39,12 @@ def command(
     trace: Annotated[Path | None, typer.Option(metavar="JSON", help="Where. Default: MODEL.trace.json, here.")] = None,
 ) -> None:
     """Run a model, and print its outputs' ranges and its latency."""
-    from tvm_acl_fusion.cli import execution, npz
+    from tvm_acl_fusion.api import npz
+    from tvm_acl_fusion.cli import execution
+    from tvm_acl_fusion.cli.profile import print_profile
     from tvm_acl_fusion.rpc.connection import Endpoint
     from tvm_acl_fusion.runtime.compiled import is_compiled
+    from tvm_acl_fusion.runtime.profile import chrome_trace
 
     check_precision(precision)
     if profile and not trace:
@@ -64,6 +65,7 @@ def command(
             shapes,
             options.parse_typical_shapes(typical_shape),
             precision,
+            keep_fp32 or (),
             records,
             threads,
             feeds,
@@ -78,9 +80,15 @@ def command(
     _print_outputs(done.results)
     print(f"Latency: {done.latency * 1e3:.3f} ms on {console.printable(done.device)}")
     if trace:
-        _print_profile(done.kernels, trace)
+        print_profile(done.kernels, done.plan)
+        options.write_text(trace, json.dumps(chrome_trace(done.kernels)))
+        milliseconds = sum(kernel.seconds for kernel in done.kernels) * 1e3
+        print(f"{len(done.kernels)} kernels, {milliseconds:.3f} ms. Wrote the Chrome trace {trace}")
     if oracle_model and not report.print_agreement(done.results, oracle_model, done.feeds, done.plan):
         raise typer.Exit(1)
+    if oracle_model and (session := done.session):
+        threads = session.loaded(done.feeds).executor.threads
+        report.print_peer(oracle_model, done.feeds, threads, lambda: session.run(None, done.feeds))
 
 
 def _print_outputs(results: Mapping[str, Any]) -> None:
@@ -89,16 +97,3 @@ def _print_outputs(results: Mapping[str, Any]) -> None:
         extremes = [f"{float(y.min()):.6g}", f"{float(y.max()):.6g}"] if y.size else ["", ""]
         rows.append([name, "×".join(map(str, y.shape)), y.dtype, *extremes])
     console.print_table(["output", "shape", "type", ">min", ">max"], rows)
-
-
-def _print_profile(times: list["KernelTime"], trace: Path) -> None:
-    from tvm_acl_fusion.runtime.profile import chrome_trace
-
-    total, rows = sum(kernel.seconds for kernel in times), []
-    for kernel in times:
-        rate = f"{kernel.flops / kernel.seconds / 1e9:.1f}" if kernel.flops and kernel.seconds else ""
-        share = f"{kernel.seconds / total:.1%}"
-        rows.append([kernel.id, f"{kernel.seconds * 1e6:.1f}", share, rate, ", ".join(kernel.nodes)])
-    console.print_table(["kernel", ">µs", ">share", ">GFLOP/s", "nodes"], rows)
-    options.write_text(trace, json.dumps(chrome_trace(times)))
-    print(f"{len(times)} kernels, {total * 1e3:.3f} ms. Wrote the Chrome trace {trace}")

@@ -1,47 +1,57 @@
-"""Draws a fusion plan as SVG: a box for each step, top to bottom, with arcs for what skips steps."""
+"""Draws a fusion plan as SVG, laid out by Graphviz. Steps that follow each other with no branch share a box."""
 
+from collections import Counter
 from typing import Any
-from xml.etree import ElementTree
 
 from tvm_acl_fusion.cli.console import printable
 
-_WIDTH, _HEIGHT, _PITCH, _MARGIN, _ARCS = 520, 42, 60, 16, 130
-_CHARACTERS = 78  # the most that fit across a box
+_CHARACTERS = 60  # in a line of a box
+_FUSED, _LEFT_TO_TVM = "#dcefe0", "#fbe8d3"
+
+Step = dict[str, Any]
 
 
-def _add(parent: ElementTree.Element, tag: str, text: str | None = None, **attributes: object) -> ElementTree.Element:
-    element = ElementTree.SubElement(
-        parent, tag, {name.replace("_", "-"): str(value) for name, value in attributes.items()}
-    )
-    element.text = text and printable(text)
-    return element
+def _escaped(text: str) -> str:
+    """Graphviz reads backslashes and HTML entities in a label."""
+    return printable(text).replace("\\", "\\\\").replace("&", "&amp;").replace('"', "&quot;")
 
 
-def _clipped(text: str) -> str:
-    return text if len(text) <= _CHARACTERS else text[: _CHARACTERS - 1] + "…"
+def _line(step: Step) -> str:
+    shape = "×".join(map(str, step.get("shape", ())))
+    text = " → ".join(step["ops"]) if "ops" in step else f"{step['op']} (left to TVM)"
+    room = _CHARACTERS - len(shape)
+    return f"{step['step']}  {text if len(text) <= room else text[: room - 1] + '…'}  {shape}"
+
+
+def _details(step: Step) -> str:
+    return f"{step['step']} {step.get('method') or step.get('reason') or ''}: {', '.join(step['nodes'])}"
+
+
+def _boxes(steps: list[Step]) -> list[list[Step]]:
+    readers = Counter(source for step in steps for source in step["after"])
+    boxes: dict[int, list[Step]] = {}  # by their last step
+    for step in steps:
+        source = step["after"][0] if len(step["after"]) == 1 and readers[step["after"][0]] == 1 else None
+        continues = source in boxes and ("ops" in boxes[source][0]) == ("ops" in step)
+        boxes[step["step"]] = [*(boxes.pop(source) if source is not None and continues else ()), step]
+    return list(boxes.values())
 
 
 def draw(plan: dict[str, Any]) -> str:
-    steps = sorted([*plan["groups"], *plan["unfused"]], key=lambda step: step["step"])
-    size = {"width": str(_WIDTH + _ARCS + 2 * _MARGIN), "height": str(len(steps) * _PITCH + _MARGIN)}
-    svg = ElementTree.Element("svg", {"xmlns": "http://www.w3.org/2000/svg", "font-family": "sans-serif", **size})
-    _add(svg, "rect", width="100%", height="100%", fill="white")
-    for step in steps:
-        top, right = _MARGIN + step["step"] * _PITCH, _MARGIN + _WIDTH
-        for source in step["after"]:
-            gap, start = step["step"] - source, _MARGIN + source * _PITCH
-            bulge = right + min(20 + 12 * gap, _ARCS)
-            arc = f"M{right} {start + 28} C{bulge} {start + 28} {bulge} {top + 14} {right} {top + 14}"
-            line = f"M{_MARGIN + _WIDTH // 2} {start + _HEIGHT} V{top}"
-            _add(svg, "path", d=line if gap == 1 else arc, fill="none", stroke="#666")
-        if "ops" in step:
-            heading, colour = " → ".join(step["ops"]), "#dcefe0"
-            detail = f"{step['method']}, {'×'.join(map(str, step['shape']))}"
-        else:
-            heading, colour, detail = f"{step['op']} (left to TVM)", "#fbe8d3", step["reason"]
-        box, nodes = _add(svg, "g"), ", ".join(step["nodes"])
-        _add(box, "title", nodes)
-        _add(box, "rect", x=_MARGIN, y=top, width=_WIDTH, height=_HEIGHT, rx=6, fill=colour, stroke="#666")
-        _add(box, "text", _clipped(heading), x=_MARGIN + 10, y=top + 17, font_size=12, font_weight="bold")
-        _add(box, "text", _clipped(f"{detail}: {nodes}"), x=_MARGIN + 10, y=top + 33, font_size=11)
-    return ElementTree.tostring(svg, "unicode")
+    import pygraphviz
+
+    graph = pygraphviz.AGraph(directed=True, name="plan", ranksep=0.18, nodesep=0.2)
+    graph.node_attr.update(
+        shape="box", style="rounded,filled", fontname="sans-serif", fontsize=10, height=0, color="#666666"
+    )
+    graph.edge_attr.update(arrowsize=0.6, color="#666666")
+    boxes = _boxes(sorted([*plan["groups"], *plan["unfused"]], key=lambda step: step["step"]))
+    for box in boxes:
+        graph.add_node(
+            box[-1]["step"],
+            label="".join(f"{_escaped(_line(step))}\\l" for step in box),
+            tooltip="\\n".join(_escaped(_details(step)) for step in box),
+            fillcolor=_FUSED if "ops" in box[0] else _LEFT_TO_TVM,
+        )
+    graph.add_edges_from((source, box[-1]["step"]) for box in boxes for source in box[0]["after"])
+    return str(graph.draw(format="svg", prog="dot").decode())

@@ -12,6 +12,8 @@ from tvm_acl_fusion.cli.console import print_table, printable
 if TYPE_CHECKING:
     from tvm_acl_fusion.tuning.tuner import TuningResult
 
+_NEGLIGIBLE_SHARE = 0.1
+
 
 def command(
     model: options.Model,
@@ -23,6 +25,7 @@ def command(
     shape: options.Shape = None,
     typical_shape: options.TypicalShape = None,
     precision: options.Precision = None,
+    keep_fp32: options.KeepFp32 = None,
     threads: options.Threads = None,
     rpc: options.Rpc = None,
     tracker: options.Tracker = None,
@@ -52,6 +55,7 @@ def command(
                 device=device,
                 threads=threads,
                 timeout=timeout,
+                keep_fp32=keep_fp32 or (),
                 progress=step,
             )
     except KeyboardInterrupt:
@@ -60,14 +64,15 @@ def command(
     print_gains(result, records)
 
 
-def _gain(before: float, after: float) -> str:
-    return f"{before / after:.2f}×" if after else ""
+def _gain(before: float, after: float, noise: float) -> str:
+    """Empty for a change that is within the noise."""
+    return f"{before / after:.2f}×" if after and abs(before / after - 1) > noise else ""
 
 
 def print_gains(result: "TuningResult", records: Path) -> None:
     rows = []
     for x in result.layers:
-        times = f"{x.before * 1e6:.1f}", f"{x.after * 1e6:.1f}", _gain(x.before, x.after)
+        times = f"{x.before * 1e6:.1f}", f"{x.after * 1e6:.1f}", _gain(x.before, x.after, x.noise)
         rows.append([x.layer, x.count, x.trials, *times, x.choice])
     if rows:
         print_table(["layer", ">count", ">trials", ">before µs", ">after µs", ">gain", "method and config"], rows)
@@ -77,5 +82,11 @@ def print_gains(result: "TuningResult", records: Path) -> None:
     if result.links is not None:
         print(f"Tried layers as one kernel and apart, and kept {result.links} choices.")
     latencies = f"{result.before * 1e3:.3f} ms before, {result.after * 1e3:.3f} ms after"
-    print(f"Whole model: {latencies} ({_gain(result.before, result.after)})")
+    gain = _gain(result.before, result.after, result.noise) or f"no gain beyond the noise of {result.noise:.0%}"
+    print(f"Whole model: {latencies} ({gain})")
+    if result.untried > _NEGLIGIBLE_SHARE:
+        print(
+            f"The budget was too small: layers that take {result.untried:.0%} of the model's time were not tried. "
+            "Run this again with a larger --budget, and it resumes."
+        )
     print(f"The records are in {printable(records)}, for the target {printable(result.target)}.")

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import os
-from collections.abc import MutableSequence
+from collections.abc import Iterable, MutableSequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -11,7 +11,6 @@ import onnx
 
 from tvm_acl_fusion.compiler import linker
 from tvm_acl_fusion.compiler.aliasing import owned_outputs
-from tvm_acl_fusion.compiler.cache import cached_model
 from tvm_acl_fusion.compiler.lock import one_at_a_time
 from tvm_acl_fusion.compiler.objects import KernelCompiler
 from tvm_acl_fusion.compiler.options import Options, Progress, quietly, resolve_options
@@ -20,9 +19,11 @@ from tvm_acl_fusion.compiler.report import describe
 from tvm_acl_fusion.compiler.targets import TargetLike
 from tvm_acl_fusion.errors import ModelError, reason_of
 from tvm_acl_fusion.frontend import import_model, own_precision, read_model
-from tvm_acl_fusion.frontend.reader import overridable_inputs, signature, with_shapes
+from tvm_acl_fusion.frontend.reader import checked_node_names, overridable_inputs, signature, with_shapes
 from tvm_acl_fusion.records.record_file import RecordsPath
 from tvm_acl_fusion.relay_patterns.blocks import data_of
+from tvm_acl_fusion.runtime.cache import cached_model
+from tvm_acl_fusion.runtime.cache_index import IndexEntry
 from tvm_acl_fusion.runtime.compiled import CompiledModel
 from tvm_acl_fusion.runtime.signature import Shapes, Signature
 
@@ -33,6 +34,7 @@ ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 def lower_model(model: onnx.ModelProto, shapes: Shapes | None, options: Options) -> tuple[Compilation, Signature]:
     """Imports the model, and runs the passes up to its workload."""
     options.progress("Fusing operators")
+    checked_node_names(options.keep_fp32, model)
     module, interface, halves, program = import_model(model, shapes, options.typical_shapes)
     # The VM checks only the first `num_input` parameters, and the runtime has checked the inputs already.
     module["main"] = module["main"].with_attr("num_input", 0)
@@ -80,13 +82,17 @@ def _digest(model: onnx.ModelProto) -> str:
 class OnnxModel:
     """A model and its options, to compile through the disk cache."""
 
-    def __init__(self, source: ModelSource, shapes: Shapes | None, options: Options) -> None:
+    def __init__(
+        self, source: ModelSource, shapes: Shapes | None, options: Options, index: IndexEntry | None = None
+    ) -> None:
         options.progress("Reading the model")
+        source = getattr(source, "model_proto", source)  # an ONNXProgram serialises itself at each access
         self._source, self._shapes, self._options = source, dict(shapes or {}), options
-        self._model: onnx.ModelProto | None = read_model(source)
+        self._model: onnx.ModelProto | None = read_model(source, index.note_external_data if index else set)
         self.signature = signature(self._model, shapes)
         self.overridable = tuple(spec for spec in overridable_inputs(self._model) if spec.name not in self._shapes)
-        self._digest = _digest(self._model)
+        self.is_gpu = options.machine.is_gpu
+        self._digest, self._index = _digest(self._model), index
 
     def keep_for_later(self, in_memory: bool) -> None:
         """Lets the caller change their `ModelProto`. Unless `in_memory`, a file is read again when it is needed."""
@@ -107,6 +113,7 @@ class OnnxModel:
 
     def compile(self, shapes: Shapes) -> CompiledModel:
         """`shapes` fixes more dimensions, or names inputs whose initializers are to be overridden."""
+        index = None if shapes or self.overridable else self._index
         options, shapes = self._options, self._shapes | dict(shapes)
         fed = [spec for spec in self.overridable if spec.name in shapes]
         inputs = with_shapes([*self.signature.inputs, *fed], shapes)
@@ -114,7 +121,11 @@ class OnnxModel:
             options = replace(options, typical_shapes=None)
         if options.debug:
             return compile_model(self._read(), shapes, options)
-        return cached_model(repr((self._digest, inputs, options)), lambda: compile_model(self._read(), shapes, options))
+        key = repr((self._digest, inputs, options))
+        compiled = cached_model(key, lambda: compile_model(self._read(), shapes, options))
+        if index and not options.best_configs.is_for_other_devices:  # each session warns of that
+            index.store(key)
+        return compiled
 
 
 def compile(
@@ -127,6 +138,7 @@ def compile(
     host: TargetLike | None = None,
     device: int | str | None = None,
     typical_shapes: Shapes | None = None,
+    keep_fp32: Iterable[str] = (),
     progress: Progress = quietly,
 ) -> CompiledModel:
     """Compiles an ONNX model, given as a path, as bytes or as a ModelProto.
@@ -134,8 +146,11 @@ def compile(
     `shapes` fixes free dimensions, but for those that it gives as None or -1. The rest stay free, with tiles that are
     chosen for `typical_shapes`. `records` is a file that `tune` wrote.
     `precision` is fp32, fp16, fp16-fast or bf16; by default no tensor is narrower than the model declares it.
+    `keep_fp32` names nodes that it does not narrow.
     `host` names the CPU beside a GPU, and `device` is the OpenCL device whose tiles the target `opencl` takes.
     `progress` is called with the name of each step.
     """
-    options = resolve_options(target, host, device, precision, records, progress, typical_shapes=typical_shapes)
+    options = resolve_options(
+        target, host, device, precision, records, progress, typical_shapes=typical_shapes, keep_fp32=keep_fp32
+    )
     return OnnxModel(model, shapes, options).compile({})

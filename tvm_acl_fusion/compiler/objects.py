@@ -11,12 +11,13 @@ import msgspec
 import tvm
 from tvm import tirx
 
-from tvm_acl_fusion.compiler import cache, linker
+from tvm_acl_fusion.compiler import linker
 from tvm_acl_fusion.compiler.lock import one_at_a_time
 from tvm_acl_fusion.compiler.targets import Machine
 from tvm_acl_fusion.compiler.tir_passes import pipeline_name
 from tvm_acl_fusion.errors import ConnectionLost
 from tvm_acl_fusion.hardware.cores import usable_cores
+from tvm_acl_fusion.runtime import cache
 from tvm_acl_fusion.runtime.worker import Worker
 from tvm_acl_fusion.schedules.codegen import intrinsics
 from tvm_acl_fusion.schedules.codegen.scalars import generate
@@ -26,7 +27,7 @@ from tvm_acl_fusion.schedules.ops.kernel import Kernel
 Source: TypeAlias = Kernel | tirx.PrimFunc  # one of our kernels, or a fallback
 
 _KERNELS_PER_WORKER = 12  # fewer take less time than a worker needs to start
-_SLOW_IMPORTS = ("torch", "ml_dtypes")  # TVM imports them if it can, and code generation needs neither
+_SLOW_IMPORTS = ("ml_dtypes",)  # TVM imports it if it can, and code generation does not need it
 _MAX_WORKERS = 7  # each holds about 200 MB
 
 intrinsics.register()  # a worker cannot unpickle a fallback that calls them before this
@@ -83,14 +84,14 @@ class KernelCompiler:
 
     def compile(self, sources: Mapping[str, Source], machine: Machine) -> list[ObjectCode]:
         keys = {name: _key(name, source, machine) for name, source in sources.items()}
-        entries = {name: cache.load_kernel(key) for name, key in keys.items()}
+        entries = {name: cache.load_entry("kernels", key) for name, key in keys.items()}
         done = {name: msgspec.msgpack.decode(entry, type=ObjectCode) for name, entry in entries.items() if entry}
         missing = collections.deque(name for name in sources if name not in done)
 
         def keep(name: str, code: ObjectCode | None) -> None:
             if code:
                 done[name] = code
-                cache.store_kernel(keys[name], msgspec.msgpack.encode(code))
+                cache.store_entry("kernels", keys[name], msgspec.msgpack.encode(code))
 
         def claimed() -> Iterator[str]:
             with contextlib.suppress(IndexError):

@@ -1,14 +1,14 @@
 """The settings of one compilation, whatever its entry point."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tvm_acl_fusion.compiler.targets import Machine, TargetLike, resolve
 from tvm_acl_fusion.hardware.description import Hardware
-from tvm_acl_fusion.precision import check_precision
+from tvm_acl_fusion.precision import check_precision, node_names
 from tvm_acl_fusion.records.database import BestConfigs, load_best_configs
 from tvm_acl_fusion.records.record_file import RecordsPath
+from tvm_acl_fusion.runtime.files import is_debugging
 from tvm_acl_fusion.schedules.ops.dots import FLOAT16
 
 Progress = Callable[[str], object]
@@ -26,9 +26,10 @@ class Options:
     precision: str | None = None  # with None, no tensor is narrower than the model declares it
     best_configs: BestConfigs = field(default_factory=BestConfigs)
     typical_shapes: Mapping[str, Sequence[int | None]] | None = None  # of inputs with free dimensions
+    keep_fp32: tuple[str, ...] = ()  # nodes whose groups the precision does not narrow
     fuse: bool = True  # without fusion, each operator has a kernel of its own
     progress: Progress = field(default=quietly, repr=False)
-    debug: bool = field(default_factory=lambda: os.environ.get("TVM_ACL_FUSION_DEBUG", "") not in ("", "0"), repr=False)
+    debug: bool = field(default_factory=is_debugging, repr=False)
 
 
 def resolve_options(
@@ -40,6 +41,7 @@ def resolve_options(
     progress: Progress = quietly,
     hardware: Hardware | None = None,
     typical_shapes: Mapping[str, Sequence[int | None]] | None = None,
+    keep_fp32: Iterable[str] = (),
 ) -> Options:
     """Checks and resolves the arguments that the public entry points share."""
     check_precision(precision)
@@ -47,4 +49,4 @@ def resolve_options(
     if precision == "fp16-fast" and FLOAT16 not in machine.device_spec.dots:
         precision = "fp16"
     best_configs = load_best_configs(records, machine.name, machine.device, machine.device_spec)
-    return Options(machine, precision, best_configs, typical_shapes or None, progress=progress)
+    return Options(machine, precision, best_configs, typical_shapes or None, node_names(keep_fp32), progress=progress)

@@ -96,7 +96,9 @@ PASSES = [
     _on_regions("choose_quantized_types", lambda graph, c: storage.choose_quantized_types(graph, c.target)),
     _on_regions(
         "choose_half_types",
-        lambda graph, c: storage.choose_half_types(graph, c.target, c.options.precision, c.declared_halves),
+        lambda graph, c: storage.choose_half_types(
+            graph, c.target, c.options.precision, c.declared_halves, c.options.keep_fp32
+        ),
     ),
     _on_regions(
         "store_in_place", lambda graph, c: in_place.store_in_place(graph, c.target) if c.options.fuse else graph

@@ -49,6 +49,8 @@ def _describe_steps(workload: Workload, groups: list[dict[str, Any]], unfused: l
             "ops": [node.op.name for node in group.nodes if node is group.root or node.op != Copy()],
             "nodes": list(dict.fromkeys(name for node in group.nodes for name in node.origins)),
             "shape": list(map(typical, graph.tensors[group.outputs[0]].shape)),
+            "dtype": graph.tensors[group.outputs[0]].dtype,
+            "weights_dtype": graph.tensors[group.root.tensors[1]].dtype if group.root.op.has_weights else None,
             "method": group.method,
             "config": group.choice and group.choice.fields(workload.target),
             "tuned": group.tuned,

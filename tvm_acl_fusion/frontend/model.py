@@ -9,10 +9,10 @@ import onnx
 import tvm
 from tvm import relax
 
-from tvm_acl_fusion.errors import InputError, ModelError
+from tvm_acl_fusion.errors import InputError, ModelError, NeedsFixedShapes
 from tvm_acl_fusion.frontend import sizes
 from tvm_acl_fusion.frontend.emitter import emit_module, needed_for
-from tvm_acl_fusion.frontend.importer import INTERFACE_TYPES, NeedsFixedShapes, Walk
+from tvm_acl_fusion.frontend.importer import INTERFACE_TYPES, Walk
 from tvm_acl_fusion.frontend.primitives import any_true, concat
 from tvm_acl_fusion.frontend.reader import overridable_inputs, signature, with_shapes
 from tvm_acl_fusion.frontend.tensor import Tensor, in_order

@@ -1,35 +1,42 @@
 """Reads an ONNX model, and what it declares about its inputs and outputs."""
 
+import difflib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx import external_data_helper
 
 from tvm_acl_fusion.errors import InputError, ModelError
 from tvm_acl_fusion.frontend import dtypes
 from tvm_acl_fusion.frontend.limits import Refusal
 from tvm_acl_fusion.frontend.sizes import checked_shape
+from tvm_acl_fusion.frontend.toposort import node_name
 from tvm_acl_fusion.runtime.signature import ModelMetadata, Shapes, Signature, TensorSpec
 
 _EXPORT_AGAIN = "it is truncated, damaged or in another format; export or download it again"
 
 
-def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx.ModelProto:
-    """The model with its external data. A `ModelProto` is returned as it is, and never changed later."""
+def read_model(source: Any, before_external_data: Callable[[set[str]], object] = set) -> onnx.ModelProto:
+    """The model with its external data. A `ModelProto` is returned as it is, and never changed later.
+
+    `before_external_data` is called with the locations of that data.
+    """
+    source = getattr(source, "model_proto", source)  # of the ONNXProgram that `torch.onnx.export` returns
     if isinstance(source, onnx.ModelProto):
         model, label = source, "the ModelProto"
     elif isinstance(source, bytes):
         model, label = _parse(source, "the data"), "the data"
     elif isinstance(source, str | os.PathLike):
         label = os.fspath(source)
-        model = _read_file(label)
+        model = _read_file(label, before_external_data)
     else:
-        raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+        raise InputError(f"a model is a path, bytes, an onnx.ModelProto or an ONNXProgram, not {type(source).__name__}")
     if not (model.graph.output and model.opset_import):
         raise ModelError(f"{label} is not a whole ONNX model: {_EXPORT_AGAIN}")
     return model
@@ -42,12 +49,14 @@ def _parse(data: bytes, label: str) -> onnx.ModelProto:
         raise ModelError(f"{label} is not an ONNX model: {_EXPORT_AGAIN}") from None
 
 
-def _read_file(path: str) -> onnx.ModelProto:
+def _read_file(path: str, before_external_data: Callable[[set[str]], object]) -> onnx.ModelProto:
     try:
         with open(path, "rb") as file:
             model = _parse(file.read(), path)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}; check the path") from None
+    tensors = filter(external_data_helper.uses_external_data, external_data_helper._get_all_tensors(model))
+    before_external_data({x.value for tensor in tensors for x in tensor.external_data if x.key == "location"})
     try:
         onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
     except (OSError, ValueError, TypeError, onnx.checker.ValidationError) as error:
@@ -62,6 +71,17 @@ def constants_of(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
     nodes = [node for node in model.graph.node if node.op_type == "Constant" and node.output]
     literals = {node.output[0]: entry.t for node in nodes for entry in node.attribute if entry.name == "value"}
     return {tensor.name: tensor for tensor in model.graph.initializer} | literals
+
+
+def checked_node_names(names: Iterable[str], *models: onnx.ModelProto) -> tuple[str, ...]:
+    """The nodes of `keep_fp32`, each of which one of the models must have. A node with no name has its output's."""
+    known = {node_name(node) for model in models for node in model.graph.node}
+    names = tuple(names)
+    for name in (name for name in names if name not in known):
+        close = difflib.get_close_matches(name, known, n=3)
+        hint = f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
+        raise InputError(f"the model has no node {name!r} to keep in fp32{hint}")
+    return names
 
 
 def own_precision(model: onnx.ModelProto) -> str:

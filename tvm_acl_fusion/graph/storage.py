@@ -187,13 +187,17 @@ def _narrow_bias(editor: _Editor, group: OperatorGraph) -> None:
 
 
 def choose_half_types(
-    graph: FusedGraph, target: Target, precision: str | None, declared: Collection[Expr] | None
+    graph: FusedGraph,
+    target: Target,
+    precision: str | None,
+    declared: Collection[Expr] | None,
+    kept: Collection[str] = (),
 ) -> FusedGraph:
     """Stores activations and packed weights in 16 bits.
 
-    The operands and results of a group that needs float32 stay wide. So does a tensor that only reductions read,
-    which is often a square. With `declared`, only those variables are narrowed, and weights only if that is exact and
-    their conv reads halves.
+    The operands and results of a group stay wide if it needs float32 or has a node in `kept`. So does a tensor that
+    only reductions read, which is often a square. With `declared`, only those variables are narrowed, and weights only
+    if that is exact and their conv reads halves.
     """
     if precision not in _HALVES:
         return graph
@@ -206,7 +210,11 @@ def choose_half_types(
     half_arithmetic = precision == "fp16-fast" and FLOAT16 in target.dots
     # Neon takes as long to convert a vector as to multiply two, which only weights repay.
     narrows_activations = half_arithmetic or precision == "bf16" or not _is_neon(target)
-    wide = {group.root for group in graph.groups if _needs_float32(graph, group, half)}
+    wide = {
+        group.root
+        for group in graph.groups
+        if _needs_float32(graph, group, half) or any(name in kept for node in group.nodes for name in node.origins)
+    }
 
     def may_narrow(name: str) -> bool:
         readers = editor.readers(editor.buffers[name])

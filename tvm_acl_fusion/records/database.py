@@ -34,6 +34,10 @@ class BestConfigs:
             kept += [record.choices] * (record.status is Status.KEPT and record.choices in answers)
         return answers[kept[-1]] if kept else None
 
+    @property
+    def is_for_other_devices(self) -> bool:
+        return bool(self.other_devices) and self.device is None
+
     def summary(self, applied: Iterable[Problem]) -> dict[str, Any]:
         count = len({key_of([problem]) for problem in applied})
         return {"applied": count, "device": self.device, "other_devices": list(self.other_devices)}

@@ -16,7 +16,6 @@ from tvm_acl_fusion.rpc import channel, messages, service
 from tvm_acl_fusion.rpc.address import Address, check_key
 from tvm_acl_fusion.rpc.channel import BadMac, Channel, receive_exactly
 from tvm_acl_fusion.rpc.secret import HOW_TO_GIVE_IT, default_source, find_secret
-from tvm_acl_fusion.rpc.tracker import query_tracker
 from tvm_acl_fusion.runtime.worker import Worker
 
 CONNECT_SECONDS = 8  # how long a client waits for a busy server
@@ -190,6 +189,8 @@ class Endpoint:
     def _servers(self) -> list[Address]:
         if not self.tracker:
             return [self.server] if self.server else []
+        from tvm_acl_fusion.rpc.tracker import query_tracker  # only now, because it imports all of TVM
+
         servers = query_tracker(self.tracker).servers
         if self.key not in servers:
             known = f"its keys are {', '.join(sorted(servers))}" if servers else "no server has joined it"

@@ -14,11 +14,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import tvm
 
 from tvm_acl_fusion.hardware.cores import usable_cores
 from tvm_acl_fusion.precision import LIMITS
-from tvm_acl_fusion.runtime import tensors
+from tvm_acl_fusion.runtime import ffi, tensors
 from tvm_acl_fusion.runtime.library import open_library
 from tvm_acl_fusion.runtime.metrics import relative_error
 from tvm_acl_fusion.runtime.threads import caller, thread_count
@@ -30,7 +29,7 @@ _PHASE_SECONDS = 1.0  # slow layers get fewer rounds
 
 _ULPS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}  # relative to the largest value
 
-Calls = list[tuple[Callable[..., object], list[tvm.runtime.Tensor]]]
+Calls = list[tuple[Callable[..., object], list[ffi.Tensor]]]
 
 _library = functools.lru_cache(maxsize=64)(open_library)  # the default and the incumbent are in every batch
 
@@ -102,9 +101,7 @@ def _run_calls(calls: Calls) -> None:
 class _LoadedProgram:
     """Binds a program to its buffers on the device, with two copies of its weights."""
 
-    def __init__(
-        self, program: Program, inputs: Mapping[str, Any], weights: Sequence[str], device: tvm.runtime.Device
-    ) -> None:
+    def __init__(self, program: Program, inputs: Mapping[str, Any], weights: Sequence[str], device: ffi.Device) -> None:
         library = _library(program.library)
         prepared = {names[-1] for _, names in program.prepare}
         unpacked = {name for _, names in program.run for name in names}.intersection(weights)
@@ -130,10 +127,8 @@ class _LoadedProgram:
         }
         self.copies = []
         for _ in range(2):
-            values = {**inputs, **self.written, **{name: inputs[name].copyto(device) for name in unpacked}}
-            values |= {
-                name: tvm.runtime.empty(shape, dtype, device) for name, shape, dtype in buffers if name in prepared
-            }
+            values = {**inputs, **self.written, **{name: ffi.clone(inputs[name], device) for name in unpacked}}
+            values |= {name: ffi.empty(shape, dtype, device) for name, shape, dtype in buffers if name in prepared}
             _run_calls(bind(program.prepare, values))
             self.copies.append(bind(program.run, values))
         _run_calls(self.copies[0])
@@ -144,7 +139,7 @@ class Measurer:
 
     def __init__(self, opencl: int | None, threads: int | None, cache_flush: Program, launch_seconds: float) -> None:
         self._is_gpu, self._launch_seconds = opencl is not None, launch_seconds
-        self._device = tvm.opencl(opencl) if self._is_gpu else tvm.cpu()
+        self._device = ffi.device(opencl if self._is_gpu else None)
         self._threads = thread_count(threads)
         self._use_threads()
         self._flush_cache = _LoadedProgram(cache_flush, {}, (), self._device).copies[0]
@@ -210,7 +205,7 @@ class Measurer:
     def _time(self, warming: Calls, timed: Calls) -> float:
         _run_calls(warming)
         if self._is_gpu:
-            launches = tvm.get_global_func("acl.opencl.trace")(self._device.index, lambda: _run_calls(timed))
+            launches = ffi.function("acl.opencl.trace")(self._device.index, lambda: _run_calls(timed))
             return float(sum((end - start) / 1e9 + self._launch_seconds for _, start, end in launches))
         start = time.perf_counter()
         _run_calls(timed)

@@ -4,11 +4,10 @@ import platform
 import re
 from pathlib import Path
 
-import tvm
-
 from tvm_acl_fusion.hardware import features
 from tvm_acl_fusion.hardware.cores import usable_cores
 from tvm_acl_fusion.hardware.description import Hardware, boot_id
+from tvm_acl_fusion.runtime import ffi
 from tvm_acl_fusion.runtime.opencl.devices import find_device
 
 # Arm's own cores by part number, with LLVM's names, from the little to the big.
@@ -32,7 +31,9 @@ def arm_core(cpuinfo: str) -> str:
 def _cpu_name() -> str:
     if platform.machine() == "aarch64":
         return arm_core(Path("/proc/cpuinfo").read_text())
-    if ask_llvm := tvm.get_global_func("target.llvm_get_system_cpu", allow_missing=True):
+    import tvm  # noqa: F401  (LLVM knows the names of x86 CPUs)
+
+    if ask_llvm := ffi.function("target.llvm_get_system_cpu", allow_missing=True):
         return str(ask_llvm())
     return next((name for feature, name in _X86_LEVELS.items() if feature in features.supported()), "x86-64")
 

@@ -8,19 +8,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import tvm
-from tvm.runtime.vm import VirtualMachine
 
 from tvm_acl_fusion.errors import InputError, TargetError
 from tvm_acl_fusion.hardware.features import Requirements
-from tvm_acl_fusion.runtime import shape_errors, tensors
+from tvm_acl_fusion.runtime import ffi, shape_errors, tensors
 from tvm_acl_fusion.runtime.builtins import BEST_FIT_ALLOCATOR
 from tvm_acl_fusion.runtime.library import open_library
 from tvm_acl_fusion.runtime.opencl.devices import find_device
 from tvm_acl_fusion.runtime.signature import Signature, TensorSpec
 from tvm_acl_fusion.runtime.threads import Caller, caller, thread_count
 
-_free_pooled_memory = tvm.get_global_func("vm.builtin.memory_manager.clear")
+_free_pooled_memory = ffi.function("vm.builtin.memory_manager.clear")
 
 Turn = Callable[[], contextlib.AbstractContextManager[None]]  # waits until a run's kernels may start
 
@@ -39,8 +37,8 @@ class PrepackStep:
 class ExecutionContext:
     """Holds one thread's VM and input buffers. A VM is not thread-safe."""
 
-    def __init__(self, library: tvm.runtime.Module, device: tvm.runtime.Device, signature: Signature) -> None:
-        self.vm = VirtualMachine(library, device, {device: BEST_FIT_ALLOCATOR} if signature.is_dynamic else None)
+    def __init__(self, library: ffi.Module, device: ffi.Device, signature: Signature) -> None:
+        self.vm = ffi.virtual_machine(library, device, BEST_FIT_ALLOCATOR if signature.is_dynamic else None)
         self.main = self.vm["main"]
         self.input_buffers = [tensors.InputBuffer(spec, device) for spec in signature.inputs]
 
@@ -59,7 +57,7 @@ class Executor:
             raise TargetError("device goes with an OpenCL target, and this model is compiled for a CPU")
         self.signature, self.threads, self.is_gpu = signature, thread_count(threads), requirements.opencl
         found = find_device(device) if self.is_gpu else None
-        self.device = tvm.opencl(found.index) if found else tvm.cpu()
+        self.device = ffi.device(found.index if found else None)
         self.device_name = found.name if found else requirements.target
         self._library = open_library(code)
         self._contexts, self._all_outputs = threading.local(), range(len(signature.outputs))
@@ -68,22 +66,22 @@ class Executor:
         weakref.finalize(self, _free_pooled_memory).atexit = False
 
     def prepare(
-        self, step: PrepackStep, weights: Callable[[int], tvm.runtime.Tensor], result: tvm.runtime.Tensor | None = None
-    ) -> tvm.runtime.Tensor:
+        self, step: PrepackStep, weights: Callable[[int], ffi.Tensor], result: ffi.Tensor | None = None
+    ) -> ffi.Tensor:
         """Runs a prepack step, into `result` if that is given. `weights` maps an index to a weight on the device."""
         with self._device_errors():
             inputs = [weights(index) for index in step.weights]
             if step.kernel is None:
                 return inputs[0]
             with self._caller():
-                result = tvm.runtime.empty(step.shape, step.dtype, self.device) if result is None else result
+                result = ffi.empty(step.shape, step.dtype, self.device) if result is None else result
                 self._library.get_function(step.kernel, query_imports=True)(*step.scalars, *inputs, result)
         return result
 
     def wait(self) -> None:
         """Blocks until the device is idle. A driver may report a failure only then."""
         with self._device_errors():
-            self.device.sync()
+            ffi.sync(self.device)
 
     @contextlib.contextmanager
     def _device_errors(self) -> Iterator[None]:
@@ -143,7 +141,7 @@ class Executor:
         if self.signature.checks:
             self._raise_failed_check(results[len(self._all_outputs)])
         if self._views:
-            return [x.copyto(self.device) if i in self._views else x for i, x in enumerate(results)]
+            return [ffi.clone(x, self.device) if i in self._views else x for i, x in enumerate(results)]
         return results
 
     def _deliver(
@@ -157,7 +155,7 @@ class Executor:
         for i, target in zip(wanted, targets, strict=True):
             tensors.write_into(target, results[i])
         if self.is_gpu:
-            self.device.sync()
+            ffi.sync(self.device)
         return list(targets)
 
     def _overlapped(
@@ -174,7 +172,7 @@ class Executor:
             bound = list(map(tensors.InputBuffer.bind, context.input_buffers, inputs))
         with turn():
             results = self._compute(context, bound, params)
-            self.device.sync()
+            ffi.sync(self.device)
         with tensors.on_queue(self.device, tensors.DOWNLOADS):
             return self._deliver(results, wanted, targets)
 
@@ -186,7 +184,7 @@ class Executor:
         hint = f", and {fitting} would fit" if all(fitting.values()) and fitting != given else ""
         return f"; the inputs' shapes are {given}{hint}" if free else ""
 
-    def _raise_failed_check(self, flags: tvm.runtime.Tensor) -> None:
+    def _raise_failed_check(self, flags: ffi.Tensor) -> None:
         if (failed := self._read(flags)).any():
             raise InputError(self.signature.checks[failed.argmax()])  # later failures may follow from the first
 

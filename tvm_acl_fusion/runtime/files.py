@@ -20,6 +20,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TVM_ACL_FUSION_CACHE") or platformdirs.user_cache_path("tvm-acl-fusion")).absolute()
 
 
+def is_debugging() -> bool:
+    return os.environ.get("TVM_ACL_FUSION_DEBUG", "") not in ("", "0")
+
+
 def trim(folder: Path, limit: int) -> None:
     """Deletes the oldest files of a cache until it holds at most `limit` bytes."""
     with suppress(OSError):  # there is no cache yet, or another process is trimming it

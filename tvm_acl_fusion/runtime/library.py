@@ -3,16 +3,15 @@
 import itertools
 import os
 
-import tvm
-
 from tvm_acl_fusion.errors import TargetError, reason_of
+from tvm_acl_fusion.runtime import ffi
 from tvm_acl_fusion.runtime.files import memory_file
 from tvm_acl_fusion.runtime.threads import attach_to_pool
 
 _loads = itertools.count()
 
 
-def open_library(code: bytes) -> tvm.runtime.Module:
+def open_library(code: bytes) -> ffi.Module:
     """Loads a library from a private in-memory copy. It is unloaded when its last user is dropped."""
     try:
         with memory_file(code) as file:
@@ -20,7 +19,7 @@ def open_library(code: bytes) -> tvm.runtime.Module:
             # it caches pointers into its module. So each load encodes a counter in redundant path separators.
             steps = "".join("./" if bit == "1" else ".//" for bit in f"{next(_loads):b}")
             path = f"{file.parent.resolve()}/{steps}{file.name}"
-            library = tvm.get_global_func("ffi.Module.load_from_file.so")(path, "so")
+            library = ffi.function("ffi.Module.load_from_file.so")(path, "so")
             attach_to_pool(path)
             return library
     except OSError as error:

@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-import tvm
 
-from tvm_acl_fusion.runtime import tensors
+from tvm_acl_fusion.runtime import ffi, tensors
 from tvm_acl_fusion.runtime.compiled import CompiledModel
 from tvm_acl_fusion.runtime.executor import Executor, PrepackStep
 
@@ -23,7 +22,7 @@ def _keys_by_content(model: CompiledModel) -> list[object]:
     return [(step.kernel, step.scalars, *(digests[index] for index in step.weights)) for step in model.prepack_steps]
 
 
-def _allocate_contiguously(prepack_steps: Sequence[PrepackStep]) -> list[tvm.runtime.Tensor | None]:
+def _allocate_contiguously(prepack_steps: Sequence[PrepackStep]) -> list[ffi.Tensor | None]:
     """Allocates the packed parameters in one block of memory, in the order of their use.
 
     A kernel prefetches the weights after those that it is using, so at its end it fetches the next layer's.
@@ -35,7 +34,7 @@ def _allocate_contiguously(prepack_steps: Sequence[PrepackStep]) -> list[tvm.run
         start = end + -(block.ctypes.data + end) % _ALIGNMENT
         end = start + size
         view = block[start:end].view(step.dtype)
-        buffers.append(tvm.runtime.from_dlpack(view.reshape(step.shape)) if size else None)
+        buffers.append(ffi.tvm_ffi.from_dlpack(view.reshape(step.shape)) if size else None)
     return buffers
 
 
@@ -59,7 +58,7 @@ class LoadedModel:
         steps = {key: step for key, step in zip(keys, model.prepack_steps, strict=True) if key not in known}
         uses = Counter(index for step in steps.values() for index in step.weights)
 
-        def upload(index: int) -> tvm.runtime.Tensor:
+        def upload(index: int) -> ffi.Tensor:
             tensor = tensors.copy_to(self.executor.device, model.weights[index])
             uses[index] -= 1
             if consume and not uses[index]:
@@ -71,6 +70,6 @@ class LoadedModel:
         buffers = [None] * len(steps) if self.executor.is_gpu else _allocate_contiguously(list(steps.values()))
         for (key, step), out in zip(steps.items(), buffers, strict=True):
             known[key] = self.executor.prepare(step, upload, out)
-        self._by_key: dict[object, tvm.runtime.Tensor] = {key: known[key] for key in keys}
+        self._by_key: dict[object, ffi.Tensor] = {key: known[key] for key in keys}
         self.packed_params = [known[key] for key in keys]
         self.executor.wait()

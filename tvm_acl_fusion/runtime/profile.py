@@ -8,12 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import tvm
-from tvm.runtime.vm import VMInstrumentReturnKind
-
-from tvm_acl_fusion.runtime import tensors
+from tvm_acl_fusion.runtime import ffi, tensors
 from tvm_acl_fusion.runtime.executor import ordered_feeds
 from tvm_acl_fusion.runtime.loaded import LoadedModel
+
+_RUN, _SKIP = 0, 1  # what an instrument tells the VM to do with a call
 
 Launches = list[tuple[str, int, int]]  # a kernel's name, and its start and end in nanoseconds
 
@@ -35,7 +34,7 @@ def profile(model: LoadedModel, feeds: Mapping[str, Any], runs: int = 20) -> lis
     given = [tensors.checked(spec, value) for spec, value in ordered_feeds(executor.signature, feeds)]
     arguments = [*map(tensors.InputBuffer.bind, context.input_buffers, given), *model.packed_params]
     if executor.is_gpu:
-        trace = tvm.get_global_func("acl.opencl.trace")
+        trace = ffi.function("acl.opencl.trace")
         recorded = [trace(executor.device.index, lambda: context.main(*arguments)) for _ in range(runs)]
         samples = [[(str(name).removesuffix("_kernel"), start, end) for name, start, end in run] for run in recorded]
     else:
@@ -63,13 +62,13 @@ def _trace_cpu(vm: Any, arguments: list[Any], runs: int) -> list[Launches]:
 
     def timed(function: Any, name: str, before: bool, result: Any, *operands: Any) -> int:
         if not before or name.startswith(("vm.builtin.", "acl.", "shape_func", "compute_symbolic_expr")):
-            return VMInstrumentReturnKind.NO_OP
+            return _RUN
         start = time.perf_counter_ns()
         function(*operands)
         samples[-1].append((str(name), start, time.perf_counter_ns()))
-        return VMInstrumentReturnKind.SKIP_RUN
+        return _SKIP
 
-    vm.set_instrument(timed)
+    vm["set_instrument"](timed)
     for _ in range(runs):
         samples.append([])
         vm["main"](*arguments)

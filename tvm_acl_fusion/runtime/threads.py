@@ -8,10 +8,9 @@ import threading
 import weakref
 from importlib import metadata
 
-import tvm  # noqa: F401  (the pool finds TVM's symbols in the process)
-
 from tvm_acl_fusion.errors import InputError
 from tvm_acl_fusion.hardware.cores import big_cores, budget, default_threads, speed_tiers
+from tvm_acl_fusion.runtime import ffi  # noqa: F401  (the pool finds TVM's symbols in the process)
 
 _path = metadata.distribution("tvm-acl-fusion").locate_file("tvm_acl_fusion/runtime/libacl_threads.so")
 _native = ctypes.PyDLL(str(_path))  # keeps the GIL: no call blocks

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,6 +24,8 @@ class ModelTiming:
     launch_seconds: float  # a run's overhead per kernel
     outputs: Mapping[str, np.ndarray]
     groups: Sequence[float] = ()  # the seconds of each group of the plan
+    noise: float = 0  # the uncertainty of its ratio to the first model that was timed with it
+    task_noise: Mapping[TuningTask, float] = field(default_factory=dict)
 
 
 def _paired(samples: ArrayLike) -> np.ndarray:
@@ -31,6 +33,12 @@ def _paired(samples: ArrayLike) -> np.ndarray:
     times = np.asarray(samples)
     first = np.maximum(times[:, :1], 1e-12)  # a task that no run needs takes no time
     return np.asarray(np.median(first, 0) * np.median(times / first, 0))
+
+
+def _noise(samples: ArrayLike) -> np.ndarray:
+    """Two standard errors of the ratios that `_paired` takes, relative to them. A median's is 1.25 times a mean's."""
+    times = np.maximum(np.asarray(samples), 1e-12)
+    return np.asarray(2.5 * np.log(times / times[:, :1]).std(0, ddof=1) / np.sqrt(len(times)))
 
 
 def _unchecked(model: CompiledModel) -> CompiledModel:
@@ -54,14 +62,16 @@ def time_models(
     seconds = min(seconds, _MAX_RUNS * once)
     runs = int(seconds / 2 / once)
     rounds = min(max(runs // 2, _MIN_ROUNDS), _MAX_ROUNDS)
-    latencies = _paired([[model.latency(seconds / 2 / rounds) for model in loaded] for _ in range(rounds)])
+    latencies = [[model.latency(seconds / 2 / rounds) for model in loaded] for _ in range(rounds)]
     profiles = [[model.profile(min(runs // rounds + 1, 10)) for model in loaded] for _ in range(rounds)]
     samples = [[group_seconds(model.plan, row[i]) for i, model in enumerate(models)] for row in profiles]
-    by_task, by_group = _paired([[task_seconds(tasks, x) for x in row] for row in samples]), _paired(samples)
+    task_samples = [[task_seconds(tasks, x) for x in row] for row in samples]
+    by_task, by_group = _paired(task_samples), _paired(samples)
     timings = []
-    for i, latency in enumerate(latencies.tolist()):
+    for i, latency in enumerate(_paired(latencies).tolist()):
         busy = statistics.median(sum(kernel.seconds for kernel in row[i]) for row in profiles)
         launch_seconds = max(latency - busy, 0) / max(len(profiles[0][i]), 1)
         task_times = dict(zip(tasks, by_task[i].tolist(), strict=True))
-        timings.append(ModelTiming(latency, task_times, launch_seconds, outputs[i], by_group[i].tolist()))
+        noise = float(_noise(latencies)[i]), dict(zip(tasks, _noise(task_samples)[i].tolist(), strict=True))
+        timings.append(ModelTiming(latency, task_times, launch_seconds, outputs[i], by_group[i].tolist(), *noise))
     return timings

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -33,6 +33,7 @@ from tvm_acl_fusion.validation.oracle import error_of, limits
 
 # One kernel differs by about this much between two loads of a model, so less does not overrule a task's result.
 _CLEARLY_SLOWER = 1.04
+_LEAST_NOISE = 0.01  # the same for a whole model
 _MAX_MODEL_CHECKS = 2
 _LEAST_GAIN = 1.005  # of the whole model, for which its links change
 _LINK_CHECKS = 5  # the time that trying the links takes, in checks of the whole model
@@ -48,6 +49,7 @@ class LayerGain:
     choice: str
     before: float  # seconds inside the model, for all of them together
     after: float
+    noise: float = 0  # a relative change of this size may be chance
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class TuningResult:
     failed: int
     layers: tuple[LayerGain, ...]
     links: int | None = None  # the new records on which layers share a kernel, or None if it did not try any
+    noise: float = 0  # a relative change of this size may be chance
+    untried: float = 0  # the share of the model's time in layers that the budget left untried
 
 
 @dataclass
@@ -91,6 +95,7 @@ def open_context(
     shapes: Shapes | None = None,
     typical_shapes: Shapes | None = None,
     precision: str | None = None,
+    keep_fp32: Iterable[str] = (),
     host: TargetLike | None = None,
     device: int | str | None = None,
     threads: int | None = None,
@@ -108,7 +113,7 @@ def open_context(
         progress("Connecting")
         pool = stack.enter_context(closing(DevicePool(endpoint, is_gpu(target), device)))
         hardware = pool.hardware
-        options = resolve_options(target, host, device, precision, None, progress, hardware, typical_shapes)
+        options = resolve_options(target, host, device, precision, None, progress, hardware, typical_shapes, keep_fp32)
         machine = options.machine
         device_name = hardware.name if machine.is_gpu else resolve("cpu", hardware=hardware).name
         lowered, interface = lower_model(model, shapes, options)
@@ -256,6 +261,7 @@ def tune(
     shapes: Shapes | None = None,
     typical_shapes: Shapes | None = None,
     precision: str | None = None,
+    keep_fp32: Iterable[str] = (),
     host: TargetLike | None = None,
     device: int | str | None = None,
     threads: int | None = None,
@@ -283,6 +289,7 @@ def tune(
         shapes=shapes,
         typical_shapes=typical_shapes,
         precision=precision,
+        keep_fp32=keep_fp32,
         host=host,
         device=device,
         threads=threads,
@@ -300,9 +307,19 @@ def tune(
         before, after = _check_model(context, initial, deadline)
         links, ratio = _tune_links(context) if tries_links else (None, 1)
     gains = [
-        LayerGain(str(x), len(x.groups), x.trials, str(x.best), before.tasks[x], after.tasks[x])
+        LayerGain(
+            str(x),
+            len(x.groups),
+            x.trials,
+            str(x.best),
+            before.tasks[x],
+            after.tasks[x],
+            max(after.task_noise.get(x, 0), _CLEARLY_SLOWER - 1),
+        )
         for x in sorted(context.tasks, key=lambda task: -before.tasks[task])
     ]
     writer = context.writer
     seconds = before.seconds, after.seconds * ratio
-    return TuningResult(writer.target, writer.device, *seconds, scheduler.tried, scheduler.failed, tuple(gains), links)
+    untried = sum(before.tasks[x] for x in context.tasks if not (x.is_visited or x.trials)) / before.seconds
+    counts, noise = (scheduler.tried, scheduler.failed), max(after.noise, _LEAST_NOISE)
+    return TuningResult(writer.target, writer.device, *seconds, *counts, tuple(gains), links, noise, min(untried, 1))

@@ -21,14 +21,20 @@ _PERTURBATIONS = (2**-16, -(2**-16), 2**-15, -(2**-15))
 _MARGIN = 2  # the largest of a few random errors is no bound on the next
 
 
+def onnx_runtime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # the user's model must not be reported to anyone
+    import onnxruntime
+
+    return onnxruntime
+
+
 class Oracle:
     """Runs a model in ONNX Runtime, with its graph optimisations off unless `optimised`."""
 
-    def __init__(self, model: onnx.ModelProto | os.PathLike[str], optimised: bool = False) -> None:
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # checking a model must not report to anyone
-        import onnxruntime
-
+    def __init__(self, model: onnx.ModelProto | os.PathLike[str], optimised: bool = False, threads: int = 0) -> None:
+        onnxruntime = onnx_runtime()
         options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
         if not optimised:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
@@ -39,8 +45,9 @@ class Oracle:
             raise ModelError(f"ONNX Runtime cannot open the model to check it: {reason_of(error)}") from None
 
     def run(self, names: Sequence[str], feeds: Arrays) -> dict[str, Any]:
+        """With no names, it computes all outputs and returns none."""
         try:
-            return dict(zip(names, self._session.run(list(names), dict(feeds)), strict=True))
+            return dict(zip(names, self._session.run(list(names), dict(feeds)), strict=False))
         except Exception as error:
             raise ModelError(f"ONNX Runtime cannot run the model to check it: {reason_of(error)}") from None
 

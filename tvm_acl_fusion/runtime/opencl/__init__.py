@@ -1,6 +1,6 @@
 """Registers an OpenCL runtime with TVM, whose wheel has none. `import tvm` calls `register` through an entry point.
 
-This module must not import tvm at its top, because tvm imports it.
+So does the first look at the devices, for a process that runs compiled models without `tvm`.
 """
 
 import ctypes
@@ -14,9 +14,9 @@ from tvm_acl_fusion.runtime.files import cache_folder
 
 @functools.cache
 def register() -> None:
-    import tvm
+    from tvm_acl_fusion.runtime import ffi
 
-    if tvm.get_global_func("device_api.opencl", allow_missing=True):
+    if ffi.function("device_api.opencl", allow_missing=True):
         return  # this TVM has a runtime already
     path = metadata.distribution("tvm-acl-fusion").locate_file("tvm_acl_fusion/runtime/opencl/libacl_opencl.so")
     library = ctypes.CDLL(str(path))

@@ -3,11 +3,9 @@
 import functools
 from typing import Any
 
-import tvm
-
 from tvm_acl_fusion.errors import TargetError
 from tvm_acl_fusion.hardware.description import Device
-from tvm_acl_fusion.runtime import opencl
+from tvm_acl_fusion.runtime import ffi, opencl
 from tvm_acl_fusion.runtime.files import cache_folder, trim
 
 _BINARY_CACHE_BYTES = 256 << 20
@@ -26,7 +24,7 @@ def list_devices() -> list[Device]:
     """Returns the usable devices, GPUs first."""
     opencl.register()
     _trim_binaries()
-    query = tvm.get_global_func("acl.opencl.devices", allow_missing=True)
+    query = ffi.function("acl.opencl.devices", allow_missing=True)
     if query is None:
         raise TargetError("this build of TVM has an OpenCL runtime of its own; use the apache-tvm wheel from PyPI")
     try:
@@ -35,12 +33,12 @@ def list_devices() -> list[Device]:
         raise TargetError(str(error)) from None
     devices = []
     for index, (platform, kind, capability, vendor, *abilities) in enumerate(rows):
-        device = tvm.opencl(index)
-        limits = device.multi_processor_count, device.max_threads_per_block, device.max_shared_memory_per_block
+        queries = "name", "multi_processor_count", "max_threads_per_block", "max_shared_memory_per_block"
+        device_name, *limits = (ffi.attribute(ffi.device(index), query) for query in queries)
         names = "has_float64", "has_half_arithmetic", "has_images", "shares_host_memory"
         details: dict[str, Any] = {name: text == "1" for name, text in zip(names, abilities, strict=True)}
         details |= {"capability": int(capability), "vendor": str(vendor)}
-        devices.append(Device(index, str(device.device_name), str(platform), str(kind), *limits, **details))
+        devices.append(Device(index, str(device_name), str(platform), str(kind), *limits, **details))
     return devices
 
 

@@ -1,4 +1,4 @@
-"""Reads and writes .npz files of named arrays."""
+"""Reads and writes NumPy's files."""
 
 import zipfile
 from collections.abc import Mapping
@@ -24,6 +24,16 @@ def read_inputs(path: Path) -> dict[str, np.ndarray]:
         except Exception as error:  # those of zipfile, its decompressors and NumPy's header parser share no base
             raise InputError(f"cannot read {path}: {reason_of(error)}; {advice}") from None
     return {name: array.astype(array.dtype.newbyteorder("="), copy=False) for name, array in arrays.items()}
+
+
+def read_array(path: Path) -> np.ndarray:
+    """Maps an .npy file, which may be larger than memory."""
+    try:
+        return np.lib.format.open_memmap(path, "r")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except Exception as error:  # those of NumPy's header parser share no base
+        raise InputError(f"cannot read {path}: {reason_of(error)}; save an array of numbers with numpy.save") from None
 
 
 def _load_npz(file: BinaryIO) -> dict[str, np.ndarray]:

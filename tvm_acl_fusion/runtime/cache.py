@@ -1,4 +1,4 @@
-"""The disk cache of compiled models and of kernels' object code.
+"""The disk cache of compiled models, their index, and kernels' object code.
 
 Files appear whole or not at all and carry a checksum, so processes share the folder with no lock, and a damaged entry
 is a miss. A cache that cannot be written costs only time.
@@ -18,7 +18,11 @@ from tvm_acl_fusion.errors import Error
 from tvm_acl_fusion.runtime.compiled import CompiledModel
 from tvm_acl_fusion.runtime.files import cache_folder, replacing, trim
 
-LIMIT_BYTES = {"models": 4 << 30, "kernels": 64 << 20}  # past this, the least recently used entries go
+LIMIT_BYTES = {
+    "models": 4 << 30,
+    "kernels": 64 << 20,
+    "index": 4 << 20,
+}  # past this, the least recently used entries go
 _CHECKSUM_BYTES = 32
 
 
@@ -52,15 +56,20 @@ def trim_cache(folder: str) -> None:
     trim(cache_folder() / folder, LIMIT_BYTES[folder])
 
 
-def cached_model(key: str, make: Callable[[], CompiledModel]) -> CompiledModel:
+def load_model(key: str) -> CompiledModel | None:
     path = _path("models", key).with_suffix(".so")
     with contextlib.suppress(Error):
         compiled = CompiledModel.load(path)
         _touch(path)
         return compiled
-    compiled = make()
-    _write(path, compiled.write)
-    trim_cache("models")
+    return None
+
+
+def cached_model(key: str, make: Callable[[], CompiledModel]) -> CompiledModel:
+    if not (compiled := load_model(key)):
+        compiled = make()
+        _write(_path("models", key).with_suffix(".so"), compiled.write)
+        trim_cache("models")
     return compiled
 
 
@@ -68,8 +77,8 @@ def _checksum(path: Path, data: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + data).digest()
 
 
-def load_kernel(key: str) -> bytes | None:
-    path = _path("kernels", key)
+def load_entry(folder: str, key: str) -> bytes | None:
+    path = _path(folder, key)
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if entry[:_CHECKSUM_BYTES] == _checksum(path, data := entry[_CHECKSUM_BYTES:]):
@@ -78,6 +87,6 @@ def load_kernel(key: str) -> bytes | None:
     return None
 
 
-def store_kernel(key: str, data: bytes) -> None:
-    path = _path("kernels", key)
+def store_entry(folder: str, key: str, data: bytes) -> None:
+    path = _path(folder, key)
     _write(path, lambda file: file.write(_checksum(path, data) + data))

@@ -1,0 +1,3 @@
+"""Quantises a model, and measures what int8 or a narrow precision costs in accuracy."""
+
+from tvm_acl_fusion.runtime import ffi  # noqa: F401  (before `tvm`, which would import PyTorch)
