@@ -25,7 +25,6 @@ import functools
 import importlib.util
 import multiprocessing
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -137,15 +136,27 @@ def latencies(jobs: Sequence[Job], names: list[str], rounds: int) -> None:
         process.shutdown()
 
 
+_FIRST_RESULT = """
+import re, sys, time, numpy as np
+model, name, shape, target, precision, threads = {arguments!r}
+if target:
+    import tvm_acl_fusion as acl
+    session = acl.InferenceSession(model, target, {{name: shape}}, precision, threads=threads)
+else:
+    import onnxruntime
+    (options := onnxruntime.SessionOptions()).intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(model, options)
+session.run(None, {{name: np.ones(shape, np.float32)}})
+print(time.time(), re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
 def _cost(engine: str, job: Job) -> tuple[float, float]:
-    """Seconds from after the imports to the first result, and the process's peak memory in MB."""
-    for module in ["onnxruntime"] if engine == "ONNX Runtime" else ["tvm_acl_fusion.api.session"]:
-        __import__(module)
-    if engine == "ours" and job.model.suffix == ".onnx":
-        __import__("tvm_acl_fusion.compiler.model")
-    start = time.perf_counter()
-    _load(engine, job)
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """Seconds from the start of a process to its first result, and its peak memory in MB."""
+    arguments = str(job.model), job.input, job.shape, job.target * (engine == "ours"), job.precision, job.threads
+    start = time.time()
+    end, kilobytes = subprocess.check_output([sys.executable, "-c", _FIRST_RESULT.format(arguments=arguments)]).split()
+    return float(end) - start, int(kilobytes) / 1024
 
 
 def _compile(job: Job, path: Path) -> float:
@@ -203,8 +214,14 @@ def costs(job: Job, folder: Path) -> None:
         ("ours", "from ONNX, cached", job),
         ("ours", "compiled file", saved),
     ]
-    for engine, label, start in starts + [("ONNX Runtime", "ONNX Runtime", job)] * (job.target == "cpu"):
-        seconds, megabytes = _apart(_cost, engine, start)
+    starts += [("ONNX Runtime", "ONNX Runtime", job)] * (job.target == "cpu")
+    # The first two fill the cache, and so can run only once.
+    samples = [[_cost(engine, start)] for engine, _, start in starts]
+    for _round in range(6):
+        for own, (engine, _, start) in list(zip(samples, starts, strict=True))[2:]:
+            own.append(_cost(engine, start))
+    for own, (_, label, _) in zip(samples, starts, strict=True):
+        seconds, megabytes = np.median(own, axis=0).tolist()
         print_row(label, seconds, round(megabytes))
     chain = replace(job, model=folder / "chain.onnx", input="x0", shape=(1, 16, 8, 8))
     for layers in (100, 1000):
@@ -278,11 +295,17 @@ def main() -> None:
     parser.add_argument(
         "--precision", choices=["fp32", "fp16", "fp16-fast", "bf16"], help="ours; by default the model's own"
     )
+    parser.add_argument(
+        "--int8", action="store_true", help="time quantised copies, which it saves in int8/ beside them"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--costs", action="store_true", help="compiling, starting, memory and one call, for one model")
     parser.add_argument("--contention", action="store_true", help="beside busy processes, and from new threads")
     arguments = parser.parse_args()
     models: list[tuple[Path, str, tuple[int, ...]]] = [_apart(engines.describe, model) for model in arguments.models]
+    for index, (path, _, _) in enumerate(models if arguments.int8 else ()):
+        _apart(engines.save_quantized, Job(*models[index]), copy := path.parent / "int8" / path.name)
+        models[index] = (copy, *models[index][1:])
     device = f"{_apart(_opencl_device).name}; on the CPU, " if arguments.target == "opencl" else ""
     for threads in arguments.threads or [_apart(_default_threads) if arguments.contention else 1]:
         settings = arguments.target, threads, arguments.records, arguments.device_name, arguments.precision

@@ -17,9 +17,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx
 from benchmark import print_row
-from engines import loopback_server
+from engines import describe, loopback_server
 
 PROGRAM = str(Path(sys.executable).with_name("tvm-acl-fusion"))
 TINY = """
@@ -33,7 +34,7 @@ TINY = """
 
 @dataclass(frozen=True)
 class Case:
-    """Options for the program, which may hold {model}, {target} and {server}; or code, which has the first two."""
+    """Options, which may hold {model}, {target}, {server} and {inputs}; or code, which has the first two."""
 
     label: str
     options: str = ""
@@ -52,6 +53,9 @@ CASES = [
     Case("`run`, cached", f"run {ON_THE_MODEL}", is_cached=True),
     Case("`run --check --profile`, cached", f"run {ON_THE_MODEL} --check --profile", is_cached=True),
     Case("`run --rpc` on loopback, cached", f"run {ON_THE_MODEL} --rpc {{server}}", is_cached=True),
+    Case("`quantize`, 16 inputs", "quantize {model} --calibration {inputs} -o int8.onnx"),
+    Case("`compare` in fp16, cached", f"compare {ON_THE_MODEL} --inputs {{inputs}} --precision fp16", is_cached=True),
+    Case("`explain --svg`", f"explain {ON_THE_MODEL} --svg plan.svg"),
     Case("`tune` with the least budget", f"tune {ON_THE_MODEL} --records records.jsonl --budget 0.01"),
     Case("`import tvm_acl_fusion`", code="pass"),
     Case("`backend.prepare`, cached", code="acl.backend.prepare(model, target=target)", is_cached=True),
@@ -79,7 +83,13 @@ def _seconds(case: Case, model: Path, target: str, server: str, cache: str) -> f
         start = f"import tvm_acl_fusion as acl; model, target = {str(model)!r}, {target!r}\n"
         command = [sys.executable, "-c", start + case.code]
     else:
-        command = [PROGRAM, *(word.format(model=model, target=target, server=server) for word in case.options.split())]
+        values = {"model": model, "target": target, "server": server, "inputs": f"{cache}/inputs.npy"}
+        command = [PROGRAM, *(word.format(**values) for word in case.options.split())]
+        if "{inputs}" in case.options:
+            np.save(
+                f"{cache}/inputs.npy",
+                np.random.default_rng(0).standard_normal((16, *describe(str(model))[2]), np.float32),
+            )
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
         done = subprocess.run(command, cwd=folder, env=_caches(cache), capture_output=True, text=True)

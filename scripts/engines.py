@@ -49,6 +49,19 @@ def describe(argument: str) -> tuple[Path, str, tuple[int, ...]]:
     return model, spec.name, shape
 
 
+def calibration_feeds(name: str, shape: Sequence[int]) -> list[dict[str, np.ndarray]]:
+    """Seeded normal inputs, like those that are timed. They test an engine, not a model's accuracy."""
+    random = np.random.default_rng(1)
+    return [{name: random.standard_normal(shape, np.float32)} for _ in range(4)]
+
+
+def save_quantized(job: Job, path: Path) -> None:
+    import tvm_acl_fusion as acl
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    acl.quantize(job.model, calibration_feeds(job.input, job.shape), path)
+
+
 @contextlib.contextmanager
 def loopback_server(
     program: Sequence[str] = (sys.executable, "-m", "tvm_acl_fusion"), environment: Mapping[str, str] | None = None

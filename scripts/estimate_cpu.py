@@ -6,7 +6,7 @@
 
 Each engine runs one inference on one thread under QEMU, which counts its instructions exactly. llvm-mca estimates the
 cycles from a sample of the trace, as if every load hit L1 and every branch were predicted. The Cortex-A55 and A53 get
-counts only. Without models, the rows are a standard set, on the files of export_models.py and quantize_models.py.
+counts only. Without models, the rows are a standard set, on the files of export_models.py.
 
 For int8 a model's quantised copy is in int8/ beside it. We and ONNX Runtime run that file, and XNNPACK runs the model
 quantised anew. The rivals' fp16 sums in halves, so it is compared with our fp16-fast. An error is a share of the

@@ -64,9 +64,9 @@ def decisions(plan, kind):
 
 
 def kernels(plan):
-    """The labels of those that each run launches."""
+    """The labels of those that each run launches, but for copies."""
     names = [x["name"] for group in plan["groups"] for x in group["kernels"] if x["stage"] == "run"]
-    return [name.rpartition("_")[0] for name in dict.fromkeys(names)]
+    return [name.rpartition("_")[0] for name in dict.fromkeys(names) if not name.startswith("rearrange")]
 
 
 def squeeze_excite(net, x, channels, squeezed=4):

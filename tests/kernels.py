@@ -9,8 +9,11 @@ from oracle import assert_close
 
 import tvm_acl_fusion as acl
 from tvm_acl_fusion.graph import lowering
+from tvm_acl_fusion.hardware.features import supported
 from tvm_acl_fusion.runtime.opencl.devices import find_device
 from tvm_acl_fusion.schedules.registry import default_choice, parse_choice
+
+TWO_VECTORS = 32 if "avx512f" in supported() else 16  # of this CPU's floats
 
 
 def cpu_config(m0, n0, **fields):

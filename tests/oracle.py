@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 import tvm_acl_fusion as acl
 from tvm_acl_fusion.compiler.model import lower_model
 from tvm_acl_fusion.compiler.options import resolve_options
+from tvm_acl_fusion.validation.unsigned import with_unsigned_weights
 
 
 def assert_close(actual, expected, tolerance=1e-4):
@@ -29,6 +30,7 @@ def oracle(model, feeds):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
+    model = with_unsigned_weights(model) or model
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
 
 
@@ -41,13 +43,19 @@ def check(model, feeds, target="cpu"):
     return session.loaded(feeds).plan
 
 
+def computing(plan):
+    """The groups other than the transposes and slices of a CPU."""
+    return [group for group in plan["groups"] if group["ops"] != ["rearrange"]]
+
+
 def groups(plan):
-    return [group["ops"] for group in plan["groups"]]
+    return [group["ops"] for group in computing(plan)]
 
 
 def moved(plan):
-    """The operators left to TVM that run a kernel."""
-    return [entry["op"] for entry in plan["unfused"] if entry["op"] != "reshape"]
+    """The operators left to TVM that run a kernel, and our own copies, which count as transposes."""
+    copies = [group | {"op": "permute_dims"} for group in plan["groups"] if group["ops"] == ["rearrange"]]
+    return [x["op"] for x in sorted([*plan["unfused"], *copies], key=lambda x: x["step"]) if x["op"] != "reshape"]
 
 
 class Net:

@@ -16,6 +16,10 @@ class InputError(Error):
 class NeedsFixedShapes(InputError):
     """A node cannot be converted while the inputs have free dimensions."""
 
+    def __init__(self, cause: str, may_be_invalid: bool = False) -> None:
+        super().__init__(cause)
+        self.may_be_invalid = may_be_invalid  # whether fixed shapes may be refused for the same cause
+
 
 class GraphError(Error):
     """An operator graph breaks a fusion rule."""

@@ -58,8 +58,8 @@ def cases_of(argument: str, precisions: Sequence[str]) -> list[Case]:
     if _is_quantized(model):
         return [Case(given, given, "int8")]
     quantized = engines.Job(model.parent / "int8" / model.name, given.input, given.shape)
-    if "int8" in precisions:
-        _require(quantized.model, f"quantize_models.py --folder {quantized.model.parent} {model}")
+    if "int8" in precisions and not quantized.model.exists():
+        engines.save_quantized(given, quantized.model)
     return [Case(given, quantized if precision == "int8" else given, precision) for precision in precisions]
 
 

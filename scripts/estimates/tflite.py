@@ -2,7 +2,7 @@
 
     python -m estimates.tflite MODEL.onnx OUTPUT.tflite fp32|fp16|int8
 
-It needs LiteRT's schema. int8 is calibrated on the inputs that quantize_models.py uses.
+It needs LiteRT's schema. int8 is calibrated on the same inputs as our file.
 """
 
 import sys
@@ -14,8 +14,8 @@ import flatbuffers
 import numpy as np
 import onnx
 from ai_edge_litert import schema_py_generated as schema
+from engines import calibration_feeds
 from onnx import helper, numpy_helper
-from quantize_models import Calibration
 
 from estimates.rivals import UNSUPPORTED, Unsupported
 from tvm_acl_fusion.frontend.reader import constants_of
@@ -86,7 +86,12 @@ def _calibrate(model: onnx.ModelProto, names: Sequence[str]) -> dict[str, np.nda
     present = {output.name for output in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in present)
     oracle = Oracle(model)
-    runs = [feeds | oracle.run(names, feeds) for feeds in Calibration(model).feeds]
+    runs = [
+        feeds | oracle.run(names, feeds)
+        for feeds in calibration_feeds(
+            model.graph.input[0].name, [size.dim_value or 1 for size in model.graph.input[0].type.tensor_type.shape.dim]
+        )
+    ]
     return {name: np.stack([run[name] for run in runs]) for name in runs[0]}
 
 

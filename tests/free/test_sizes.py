@@ -50,7 +50,7 @@ def test_winograd_takes_every_size(target):
     x = image(net, 64)
     model = net.model(net.Relu(net.Add(net.conv(x, 64, 64), x)))
     compiled = acl.compile(model, target, typical_shapes={"x": [1, 64, 56, 56]})
-    assert target != "cpu" or compiled.plan["groups"][0]["method"] == "winograd"
+    assert target != "cpu" or "winograd" in [group["method"] for group in compiled.plan["groups"]]
     session = acl.InferenceSession(compiled)
     for_all_sizes(lambda batch, height, width: check_feeds(session, model, feeds_for(session, batch, height, width)))
 

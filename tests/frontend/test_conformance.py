@@ -19,7 +19,11 @@ def cases():
     return by_operator
 
 
-@pytest.mark.parametrize("operator", sorted(OPERATORS))
+# ONNX has no case of these whose inputs and outputs are tensors. test_exports.py checks them.
+@pytest.mark.parametrize(
+    "operator",
+    sorted(x for x in OPERATORS if "Sequence" not in x.replace("ReverseSequence", "") and not x.startswith("Random")),
+)
 def test_first_accepted_case_is_right(operator, cases):
     outcomes = (SCRIPT["run_case"](case, "cpu", "Parameters constant") for case in cases[operator])
     assert next((outcome for outcome in outcomes if outcome[0] != "refused"), "all refused") == ("right", "")

@@ -192,3 +192,9 @@ def test_dynamic_quantisation_runs_in_integers_and_is_exact(where, tmp_path):
             assert_close(actual, expected, 1e-6)
     plan = session.loaded(feeds).plan
     assert sum(x["config"].get("dot") in ("s16", "u8s8") for x in plan["groups"]) == len(outputs), groups(plan)
+
+
+def test_a_sequence_that_starts_empty_or_is_constructed():
+    nodes = """e = SequenceEmpty() a = SequenceInsert(e, x) b = SequenceConstruct(x, x, x)
+        y = ConcatFromSequence<axis=0>(a) z = ConcatFromSequence<axis=1>(b) n = SequenceLength(b)"""
+    check(build(nodes, INPUTS, {}, "yzn"), INPUTS)

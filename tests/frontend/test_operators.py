@@ -118,7 +118,13 @@ def test_matches_onnx_runtime(name, target):
     check(build(nodes, {"x": x}, constants, outputs), {"x": x}, target)
 
 
-@pytest.mark.parametrize("name", FOLDABLE)
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_a_recurrent_layer_of_constants_runs(name):
+    nodes, x, constants, outputs = FOLDABLE[name]
+    check(build(nodes, {}, constants | {"x": x}, outputs), {})
+
+
+@pytest.mark.parametrize("name", sorted(FOLDABLE.keys() - {"lstm", "gru"}))
 def test_constants_fold_to_the_same_values(name):
     nodes, x, constants, outputs = FOLDABLE[name]
     module = import_model(build(nodes, {}, constants | {"x": x}, outputs)).module

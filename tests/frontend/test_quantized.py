@@ -169,6 +169,12 @@ def test_a_matmul_keeps_its_integers_only_if_it_can(operand, axis, expected):
     assert_within_a_step(model, feeds)
 
 
+@pytest.mark.parametrize("name", microsoft.ROWS)
+def test_every_operator_of_the_domain_has_a_schema(name):
+    operator, schema = microsoft.look_up(name)
+    assert set(operator.allowed) <= set(schema.attributes)
+
+
 def with_domain(nodes, feeds):
     model = build(nodes, feeds, PARAMETERS | WEIGHTS | {"signed": np.int8(0)})
     model.opset_import.append(helper.make_opsetid(microsoft.DOMAIN, 1))
@@ -188,14 +194,14 @@ def test_what_the_quantiser_writes_only_on_request():
 @pytest.mark.parametrize(
     ("node", "reason"),
     [
-        ("FusedConv(q, w)", "FusedConv node 'y': the operator of the domain 'com.microsoft' is not supported"),
-        ("QLinearGlobalAveragePool<channels_last = 1>(q, s, z, s, z)", "channels_last=1 is not supported"),
+        ("Tokenizer(q)", "Tokenizer node 'y': the operator of the domain 'com.microsoft' is not supported"),
+        ("QLinearGlobalAveragePool<channels_last = 2>(q, s, z, s, z)", "channels_last=2 is not supported"),
         ("QLinearSigmoid<alpha = 1.0>(q, s, z, s, z)", "attribute 'alpha' is not supported"),
         ("QLinearSigmoid(x, s, z, s, z)", "float32 is not supported for input 'x'"),
         ("QLinearSigmoid(q, s, z)", "cannot have 3 inputs"),
         ("QLinearSigmoid(q, scales, z, s, z)", "one scale and zero point"),
         ("QLinearMul(q, s, z, w, s, z, s, z)", "input 'b' is int8, but must be uint8"),
-        ("QLinearSoftmax(q, s, z, s, z)", "attribute 'opset' is missing"),
+        ("QLinearSoftmax<opset = 0>(q, s, z, s, z)", "opset=0 is not supported"),
         ("QLinearConcat<axis = 0>(s, z, q, s)", "each part must be uint8 data"),
         ("QGemm<beta = 2.0>(q, s, z, w, s, signed)", "attribute 'beta' is not supported"),
     ],

@@ -94,7 +94,7 @@ def test_several_outputs(target):
     bench.graph.add_output(product)
     bench.graph.add_op_elementwise("greater", product, 0)
     bench.graph.add_op_elementwise("mul", product, bench.graph.add_op_elementwise("tanh", product))
-    assert len(bench.check(target, x @ y, x @ y > 0, x @ y * np.tanh(x @ y)).stage("run")) == 2  # b is no constant
+    assert len(bench.check(target, x @ y, x @ y > 0, x @ y * np.tanh(x @ y)).stage("run")) == 1
 
 
 @pytest.mark.parametrize(
@@ -159,6 +159,6 @@ def test_a_method_that_cannot_apply_says_why(weights, settings, method, reason):
 
 def test_packed_weights_that_int32_cannot_index_are_refused():
     graph = acl.OperatorGraph()
-    graph.add_op_matmul(graph.add_tensor((1, 1 << 30)), graph.add_tensor((1 << 30, 1)))
+    graph.add_op_matmul(graph.add_tensor((1, 1 << 30)), graph.add_tensor((1 << 30, 1), constant=True))
     with pytest.raises(acl.GraphError, match="matmul: too large: pack_weights"):
         graph.build()

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from oracle import Net, check, groups, moved
+from oracle import Net, check, computing, groups, moved
 from random_graphs import conv_graphs
 
 ENDS = ["permute_dims", "permute_dims"]  # into channels-last, and out again
@@ -61,7 +61,7 @@ def test_the_later_of_two_convs_takes_the_add(net, x, target):
         net.Add(net.conv(x, 6, 6, bias=False, name="a"), net.conv(x, 6, 6, 1, bias=False, name="b"), name="c"),
         target=target,
     )
-    assert [group["nodes"] for group in plan["groups"]] == [["a"], ["b", "c"]]
+    assert [group["nodes"] for group in computing(plan)] == [["a"], ["b", "c"]]
 
 
 def test_an_addend_that_depends_on_the_conv_makes_no_cycle(net, x, target):

@@ -3,7 +3,17 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernels import METHODS, SAME, check_conv, check_conv_transpose, check_matmul, config_of, cpu_config, gpu_config
+from kernels import (
+    METHODS,
+    SAME,
+    TWO_VECTORS,
+    check_conv,
+    check_conv_transpose,
+    check_matmul,
+    config_of,
+    cpu_config,
+    gpu_config,
+)
 from oracle import Net
 from sequence_layers import check
 
@@ -18,7 +28,7 @@ def patch(method, size=4):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(("width", "outputs"), [(3, 15), (4, 32), (5, 33), (13, 67)])
 def test_cpu_tiles(method, width, outputs):
-    config = cpu_config(m0=4, n0=32, block=3, patch=patch(method, 2 if width == 5 else 4))
+    config = cpu_config(m0=4, n0=TWO_VECTORS, block=3, patch=patch(method, 2 if width == 5 else 4))
     check_conv("cpu", method, (1, 1 + width % 2 * 4, width, 6), outputs, padding=SAME, config=config)
 
 

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import reference
-from kernels import SAME, Bench, check_integer_conv, cpu_config
+from kernels import SAME, TWO_VECTORS, Bench, check_integer_conv, cpu_config
 
 import tvm_acl_fusion as acl
 from tvm_acl_fusion.schedules.algorithms.winograd_arithmetic import LONGEST_INTEGER_K, TILE_SIZES, Integers
@@ -22,7 +22,7 @@ from tvm_acl_fusion.schedules.algorithms.winograd_arithmetic import LONGEST_INTE
     ],
 )
 def test_sizes_and_types(patch, band, image, outputs, source, weights):
-    config = cpu_config(4, 32, patch=patch, band=band, dot="s16")
+    config = cpu_config(4, TWO_VECTORS, patch=patch, band=band, dot="s16")
     check_integer_conv("cpu", "winograd", image, outputs, (3, 3), config, source, weights, padding=(1, 0, 2, 1))
 
 

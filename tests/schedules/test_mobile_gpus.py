@@ -145,9 +145,9 @@ def test_illegal_configs_are_refused(target, config):
 
 
 def test_a_depthwise_sum_too_long_for_float32_stays_in_integers():
-    for taps, packed in [(258, "float32"), (259, "int32")]:
+    for window, packed in [((86, 3), "float32"), ((37, 7), "int32")]:  # 258 and 259 taps
         bench = Bench()
-        source, weights = bench.integers((1, 1, taps, 4), "uint8", 0), bench.integers((4, 1, taps, 1), "int8", 0, True)
+        source, weights = bench.integers((1, *window, 4), "uint8", 0), bench.integers((4, *window, 1), "int8", 0, True)
         bench.graph.add_op_conv2d(source[0], weights[0], groups=4)
         assert bench.build(MALI).units[0].kernel.epilogue.outputs[0].dtype == packed
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from oracle import Net, assert_close, inverted_residual, oracle
+from oracle import Net, assert_close, computing, inverted_residual, oracle
 from quantizing import quantized
 from rpc.servers import emulated_board
 
@@ -248,7 +248,7 @@ def test_winograd_keeps_outliers_within_their_windows(run, precision, kind, patc
         return next((x for x in wanted if x.config.tile_size == patch), default_choice(problem, target, method))
 
     *results, groups = run("cortex-a76", model, *({x: y} for y in images), precision=precision, choose=choose)
-    assert groups[-1]["config"]["patch"] == patch
+    assert computing({"groups": groups})[-1]["config"]["patch"] == patch
     for (actual,), image in zip(results, images, strict=True):
         windows = np.lib.stride_tricks.sliding_window_view(np.pad(image[0], [(0, 0), (1, 1), (1, 1)]), (3, 3), (1, 2))
         with np.errstate(invalid="ignore"):

@@ -66,7 +66,7 @@ def test_resize(target, mode, coordinates):
     net = Net()
     settings = {"mode": mode, "coordinate_transformation_mode": coordinates, "nearest_mode": "floor"}
     resized = net.Resize(net.input(1, 5, 4, 6), "", "", np.array([1, 5, 8, 3]), **settings)
-    assert net.check(net.Relu(resized), target=target)["groups"][0]["ops"] == ["resize", "relu"]
+    assert groups(net.check(net.Relu(resized), target=target)) == [["resize", "relu"]]
 
 
 def test_depthwise_and_resize_through_the_operator_graph():

@@ -5,7 +5,17 @@ import pytest
 import reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernels import METHODS, SAME, Bench, check_half_conv, check_integer_conv, config_of, cpu_config, gpu_config
+from kernels import (
+    METHODS,
+    SAME,
+    TWO_VECTORS,
+    Bench,
+    check_half_conv,
+    check_integer_conv,
+    config_of,
+    cpu_config,
+    gpu_config,
+)
 
 import tvm_acl_fusion as acl
 
@@ -95,7 +105,9 @@ def test_integer_convs(where, method):
 def test_integer_tiles(width, depth, outputs, source):
     image = (1, 3, width, depth)
     dot = config_of(check_integer_conv("cpu", "direct", image, outputs, source=source, padding=SAME))["dot"]
-    check_integer_conv("cpu", "indirect", image, outputs, (3, 3), cpu_config(4, 32, dot=dot), source, padding=SAME)
+    check_integer_conv(
+        "cpu", "indirect", image, outputs, (3, 3), cpu_config(4, TWO_VECTORS, dot=dot), source, padding=SAME
+    )
 
 
 @pytest.mark.parametrize("where", ["cpu", "haswell", "opencl"])

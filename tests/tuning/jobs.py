@@ -34,6 +34,8 @@ def m0_of(config):
 
 
 def with_m0(problem, target, m0, method="direct"):
+    if not problem.op or not problem.op.has_weights:
+        return registry.default_choice(problem, target, None)
     algorithm, config = registry.default_choice(problem, target, method)
     return registry.Choice(algorithm, replace(config, m0=m0))
 

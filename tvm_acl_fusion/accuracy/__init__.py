@@ -1,3 +1,5 @@
 """Quantises a model, and measures what int8 or a narrow precision costs in accuracy."""
 
-from tvm_acl_fusion.runtime import ffi  # noqa: F401  (before `tvm`, which would import PyTorch)
+from tvm_acl_fusion.runtime import ffi
+
+ffi.import_without_torch("tvm")

@@ -130,8 +130,7 @@ class InferenceSession:
     @property
     def device(self) -> Any:
         """Where to make tensors that `run` can use with no copy through the host."""
-        import tvm  # noqa: F401  (which gives a device its properties)
-
+        ffi.import_without_torch("tvm")  # which gives a device its properties
         return self._device()
 
     def _device(self) -> ffi.Device:

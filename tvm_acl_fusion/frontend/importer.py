@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import onnx
 
-from tvm_acl_fusion.errors import InputError, ModelError, NeedsFixedShapes
+from tvm_acl_fusion.errors import ModelError, NeedsFixedShapes
 from tvm_acl_fusion.frontend import dtypes, schemas
 from tvm_acl_fusion.frontend.limits import MAX_NESTING, MAX_NODES, Refusal, require
 from tvm_acl_fusion.frontend.node import OnnxNode
@@ -21,11 +21,6 @@ from tvm_acl_fusion.schedules.ops.dims import NotStatic, is_symbolic
 INTERFACE_TYPES = dtypes.COMPUTED - {"bfloat16"}  # NumPy has no bfloat16 of its own
 _NAMES_SHOWN = 5  # of the nodes that are refused for one reason
 _TOO_MANY_NODES = f"the model is past the limit of {MAX_NODES:,} nodes, with functions inlined and loops unrolled"
-
-
-    def __init__(self, cause: str, may_be_invalid: bool = False) -> None:
-        super().__init__(cause)
-        self.may_be_invalid = may_be_invalid  # whether fixed shapes may be refused for the same cause
 
 
 class _AlreadyRefused(Exception):

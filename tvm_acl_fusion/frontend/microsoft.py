@@ -194,7 +194,10 @@ ROWS = {
     ),
     "QLinearAdd": _Row("Add", _BINARY),
     "QLinearAveragePool": _Row(
-        "AveragePool", _UNARY, _attributes("AveragePool", "channels_last=0|1"), _channels_last("AveragePool")
+        "AveragePool",
+        _UNARY,
+        _attributes("AveragePool", "channels_last=0|1").replace("dilations", ""),
+        _channels_last("AveragePool"),
     ),
     "QLinearConcat": _Row("Concat", "y_scale:F y_zero_point:T inputs:Mixed*", "axis", _concat),
     "QLinearGlobalAveragePool": _Row(

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 
-def _import_without_torch(name: str) -> Any:
-    """`tvm_ffi` imports PyTorch if it is installed, which takes seconds. DLPack serves its tensors without that."""
+def import_without_torch(name: str) -> Any:
+    """TVM imports PyTorch if it is installed, which takes seconds. DLPack serves its tensors without that."""
     if "torch" in sys.modules:
         return importlib.import_module(name)
     sys.modules["torch"] = None  # type: ignore[assignment]
@@ -23,7 +23,7 @@ def _import_without_torch(name: str) -> Any:
         del sys.modules["torch"]
 
 
-tvm_ffi = _import_without_torch("tvm_ffi")
+tvm_ffi = import_without_torch("tvm_ffi")
 ctypes.CDLL(str(metadata.distribution("apache-tvm").locate_file("tvm/lib/libtvm_runtime.so")), ctypes.RTLD_GLOBAL)
 
 Device = Tensor = Module = Any

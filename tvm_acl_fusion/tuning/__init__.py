@@ -1,3 +1,5 @@
 """Finds each layer's fastest method and config on a device, and saves them as records."""
 
-from tvm_acl_fusion.runtime import ffi  # noqa: F401  (before `tvm`, which would import PyTorch)
+from tvm_acl_fusion.runtime import ffi
+
+ffi.import_without_torch("tvm")
