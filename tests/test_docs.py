@@ -40,7 +40,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
 NOT_RUN = {
-    "installs": r"sudo apt |(\.venv/bin/)?pip install |python3 -m venv |rm \.venv/",
+    "installs": r"sudo apt |pip install ",
     "is a script, which installs, downloads or benchmarks": r"(python )?scripts/",
     "only opens a tunnel": r"ssh -N ",
 }
@@ -132,6 +132,9 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     Path("models").mkdir()
     for path in ("model.onnx", "models/resnet50.onnx"):
         onnx.save(model, path)
+    for name in ("calibration.npy", "validation.npy"):
+        np.save(name, x)
+    np.savez("picture.npz", input=x)
     Image.radial_gradient("L").resize((300, 200)).save("photo.jpg")
     # What a fragment may take for granted. `module` stands in for PyTorch's, which the tests do not install.
     names = {"acl": acl, "np": np, "x": x, "model": model, "module": import_model(model, None)[0]}

@@ -102,9 +102,13 @@ def test_a_bias_that_does_not_fit_in_half_keeps_its_layer_in_fp32(target):
 
 
 def stored_types(model, precision=None, target="cpu"):
-    """For each kernel of a run, the types of its first operand and of its result."""
+    """For each kernel that computes, the types of its first operand and of its result."""
     units = lowered(model, target, precision).stage("run")
-    return [f"{unit.kernel.arguments[0].dtype} {unit.kernel.arguments[-1].dtype}" for unit in units]
+    return [
+        f"{unit.kernel.arguments[0].dtype} {unit.kernel.arguments[-1].dtype}"
+        for unit in units
+        if unit.kernel.label != "rearrange"
+    ]
 
 
 def shuffled():

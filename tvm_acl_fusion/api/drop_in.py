@@ -41,7 +41,7 @@ class Shape(list[Any]):
     def __getitem__(self, index: Any) -> Any:
         return Shape(list(self)[index]) if isinstance(index, slice) else super().__getitem__(index)
 
-    def __add__(self, other: Iterable[Any]) -> "Shape":  # type: ignore[override]
+    def __add__(self, other: Iterable[Any]) -> "Shape":
         return Shape([*self, *other])
 
     def __radd__(self, other: Iterable[Any]) -> "Shape":

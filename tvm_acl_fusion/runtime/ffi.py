@@ -7,7 +7,7 @@ import ctypes
 import importlib
 import sys
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -26,7 +26,9 @@ def import_without_torch(name: str) -> Any:
 tvm_ffi = import_without_torch("tvm_ffi")
 ctypes.CDLL(str(metadata.distribution("apache-tvm").locate_file("tvm/lib/libtvm_runtime.so")), ctypes.RTLD_GLOBAL)
 
-Device = Tensor = Module = Any
+Device: TypeAlias = Any
+Tensor: TypeAlias = Any
+Module: TypeAlias = Any
 function = tvm_ffi.get_global_func
 
 CPU = 1  # DLPack's kDLCPU
