@@ -15,6 +15,8 @@ os.environ.pop("TVM_ACL_FUSION_SECRET", None)
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # PoCL would compile each kernel a second time for its work-group size.
 os.environ["POCL_WORK_GROUP_SPECIALIZATION"] = "0"
+# Most kernels run once on a few values, so optimising them is most of their time. Set this to "" for the optimiser.
+os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
 
 # No shrinking: each example compiles a model.
 settings.register_profile(

@@ -7,7 +7,7 @@ import subprocess
 import onnx
 import psutil
 import pytest
-from oracle import residual_block
+from oracle import computing, residual_block
 from rpc.servers import COMMAND, Relay, Server, free_port, is_alive, tracked, wait_for
 from tuning import faults
 from tuning.jobs import BUDGET, check_tuned, lines, m0_by_status, one_conv, only_m0
@@ -67,7 +67,7 @@ def test_bad_candidates_are_logged_and_dropped(server, target, tmp_path, monkeyp
     for m0, cause in bad.items():
         assert cause in notes(path)[m0]
         assert any(f"m0={m0} " in message and cause in message for message in caplog.messages)
-    assert check_tuned(model, feeds, target, path)["groups"][0]["config"]["m0"] in (8, faults.HONEST)
+    assert computing(check_tuned(model, feeds, target, path))[0]["config"]["m0"] in (8, faults.HONEST)
 
 
 def test_the_builder_and_the_local_worker_may_die(target, tmp_path, monkeypatch):
@@ -100,7 +100,7 @@ def test_a_stored_winner_that_has_gone_wrong_is_dropped(server, target, tmp_path
     monkeypatch.setattr(builder, "build", faults.build_faulty)
     acl.tune(model, target, path, BUDGET, server.address)
     assert m0_by_status(path, "failed") == [faults.WRONG]
-    assert check_tuned(model, feeds, target, path)["groups"][0]["config"]["m0"] != faults.WRONG
+    assert computing(check_tuned(model, feeds, target, path))[0]["config"]["m0"] != faults.WRONG
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import tvm
-from oracle import Net, assert_close, lowered, oracle
+from oracle import Net, assert_close, computing, lowered, oracle
 from tuning.jobs import check_tuned, m0_of, one_conv, with_m0
 from tvm import relax
 from typer.testing import CliRunner
@@ -26,7 +26,7 @@ def record(m0, ratio=0.5, status=Status.KEPT, target="cpu", device=None):
     """For `one_conv`."""
     machine = resolve(target)
     workload = lowered(one_conv()[0], target)
-    problem = workload.groups[0].problem(workload.graph.tensors)
+    problem = next(x for x in workload.groups if x.root.op.has_weights).problem(workload.graph.tensors)
     choices = record_file.text_of([with_m0(problem, machine.device_spec, m0, "indirect")], machine.device_spec)
     device = device or machine.device or machine.name
     return Record(status, machine.name, device, record_file.key_of([problem]), choices, ratio)
@@ -73,7 +73,7 @@ VERSION_1 = (
 )
 def test_a_version_1_file_is_applied(path, target, config):
     path.write_text(VERSION_1)
-    (group,) = check_tuned(*one_conv(), target, path)["groups"]
+    (group,) = computing(check_tuned(*one_conv(), target, path))
     assert group["method"] == "indirect" and config.items() <= group["config"].items()
 
 
@@ -90,7 +90,7 @@ def test_the_cache_follows_the_records(path):
     model, feeds = one_conv()
 
     def m0(given):
-        group = acl.InferenceSession(model, "cpu", None, None, given, 1).loaded(feeds).plan["groups"][0]
+        group = computing(acl.InferenceSession(model, "cpu", None, None, given, 1).loaded(feeds).plan)[0]
         return group["tuned"] and group["config"]["m0"]
 
     record_file.append(path, [record(2)])
@@ -122,7 +122,7 @@ def test_commands_say_what_they_applied(path, tmp_path):
     assert "Applied 1 record(s) to 1 of 1 groups, tuned on Mali-G710 r0p0\n" in text
     record_file.append(path, [record(3)])
     assert "Applied 1 record(s)" in command("run", model, "--records", path)
-    assert json.loads(command("explain", model, "--records", path, "--json"))["groups"][0]["tuned"]
+    assert computing(json.loads(command("explain", model, "--records", path, "--json")))[0]["tuned"]
     with pytest.raises(acl.InputError, match="will not write over"):
         command("compile", model, "-o", path, "--records", path)
     with pytest.raises(acl.InputError, match="compiled already"):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from oracle import Net, residual_block
+from oracle import Net, computing, residual_block
 from rpc.servers import Server, tracked
 from tuning import faults
 from tuning.jobs import BUDGET, check_tuned, first_of_each_method, lines, m0_by_status, one_conv, only_m0
@@ -80,7 +80,7 @@ def test_it_finds_the_winner_and_resumes(slow_default, tmp_path, monkeypatch):
     assert m0_by_status(path, "kept") == [8, faults.HONEST]
     assert sorted(m0_by_status(path, "tried")) == [2, 3]
     assert result.after < result.before
-    assert check_tuned(model, feeds, "cpu", path)["groups"][0]["config"]["m0"] == faults.HONEST
+    assert computing(check_tuned(model, feeds, "cpu", path))[0]["config"]["m0"] == faults.HONEST
 
     only_m0(monkeypatch, 2, faults.HONEST, 3, 4)
     known, run, measured = len(lines(path)), runner.Runner.run, []
@@ -110,7 +110,7 @@ def test_a_winner_that_harms_the_model_is_withdrawn(slow_default, in_the_model, 
     assert result.after == result.before
     assert m0_by_status(path, "withdrawn") == [faults.HONEST]
     assert why in lines(path)[-1]["note"]
-    assert check_tuned(model, feeds, "cpu", path)["groups"][0]["config"]["m0"] == 8
+    assert computing(check_tuned(model, feeds, "cpu", path))[0]["config"]["m0"] == 8
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_noise_in_a_faster_model_withdraws_nothing(slow_default, as_first, as_se
     def time_models(connection, models, tasks, *others):
         timings = []
         for model, tuned_seconds in zip(models, (as_first, as_second), strict=False):
-            is_tuned = model.plan["groups"][0]["config"]["m0"] == faults.HONEST
+            is_tuned = computing(model.plan)[0]["config"]["m0"] == faults.HONEST
             total, seconds = (0.9, tuned_seconds) if is_tuned else (1, 1)
             timings.append(ModelTiming(total, {tasks[0]: seconds}, 0, {"y": np.ones(1)}))
         return timings
@@ -194,7 +194,7 @@ def test_one_lucky_measurement_does_not_decide(lucky_measurement, tmp_path, monk
     with open_context(model, "cpu", path, Endpoint()) as context:
         TaskScheduler(context.tasks, context.runner, context.writer, time.monotonic() + BUDGET).run(lambda step: None)
     assert m0_by_status(path, "kept") == ([8, 1] if lucky_measurement else [8, 3, 1])
-    assert acl.compile(model, records=path).plan["groups"][0]["config"]["m0"] == 1
+    assert computing(acl.compile(model, records=path).plan)[0]["config"]["m0"] == 1
 
 
 def test_only_close_candidates_are_measured_again_and_not_for_ever(tmp_path, monkeypatch):
