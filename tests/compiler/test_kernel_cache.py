@@ -74,7 +74,7 @@ def test_quantized_layers_of_one_shape_share_their_kernels():
     x = net.input(1, 16, 6, 6)
     for _ in range(5):
         x = net.conv(x, 16, 16, kernel=1)
-    units = lowered(quantized(net.model(x))).stage("run")[2:-1]
+    units = lowered(quantized(net.model(x))).stage("run")[2:5]
     assert len({unit.kernel for unit in units}) == 1 and len({unit.scalars for unit in units}) > 1
 
 

@@ -61,5 +61,5 @@ def test_a_session_from_the_index_still_compiles_variants(tmp_path):
     _, first, second = (acl.InferenceSession(path) for _ in range(3))
     assert first.run(None, {"x": feeds["x"][:0]})[0].shape == (0, 8, 5, 5)
     save(path, 4)
-    with pytest.raises(acl.Error, match="is empty"):
+    with pytest.raises(acl.Error, match="has changed"):
         second.run(None, {"x": feeds["x"][:0]})

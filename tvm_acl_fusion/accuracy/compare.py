@@ -19,7 +19,8 @@ from tvm_acl_fusion.errors import InputError
 from tvm_acl_fusion.frontend.reader import read_model, signature
 from tvm_acl_fusion.runtime.compiled import CompiledModel, is_compiled
 
-_RANKING_INPUTS = 2  # the ranking takes a run for each layer and input, so it uses only the worst inputs
+# The ranking takes a run for each layer and input, so it uses only the worst inputs. One large input is sample enough.
+_RANKING_INPUTS, _LARGE_INPUT = 2, 100_000
 
 
 @dataclass(frozen=True)
@@ -161,5 +162,8 @@ def compare(
             source, roundings = max(
                 forms, key=lambda x: sum(len(y.weights) + len(y.activations) for y in x[1].values())
             )
-        layers = _rank(source, roundings, [feeds for _, feeds in worst], list(sums), progress)
+        is_large = sum(x.size for x in worst[0][1].values()) > _LARGE_INPUT
+        layers = _rank(
+            source, roundings, [feeds for _, feeds in worst[: 1 if is_large else None]], list(sums), progress
+        )
     return Comparison(count, tuple(own.accuracy(name) for name, own in sums.items()), layers)

@@ -22,7 +22,7 @@ from tvm_acl_fusion.frontend.toposort import node_name
 from tvm_acl_fusion.precision import node_names
 from tvm_acl_fusion.runtime.compiled import CompiledModel, is_compiled
 from tvm_acl_fusion.runtime.files import replacing
-from tvm_acl_fusion.validation.oracle import onnx_runtime
+from tvm_acl_fusion.validation.oracle import onnx_runtime, onnx_runtime_session
 
 _PER_CHANNEL_OPSET = 13
 
@@ -74,7 +74,7 @@ def preprocessed(source: onnx.ModelProto) -> onnx.ModelProto:
             4,
         )
         options.optimized_model_filepath = f"{folder}/model.onnx"
-        runtime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        onnx_runtime_session(model.SerializeToString(), options)
         model = onnx.load(options.optimized_model_filepath)
     used = {node.domain for node in model.graph.node} | {"", "ai.onnx"}
     opsets = [x for x in model.opset_import if x.domain in used]

@@ -28,6 +28,12 @@ def onnx_runtime() -> Any:
     return onnxruntime
 
 
+def onnx_runtime_session(model: Any, options: Any) -> Any:
+    """From the class's own module, because a user may have put ours in the place of `onnxruntime.InferenceSession`."""
+    session = onnx_runtime().capi.onnxruntime_inference_collection.InferenceSession
+    return session(model, options, providers=["CPUExecutionProvider"])
+
+
 class Oracle:
     """Runs a model in ONNX Runtime, with its graph optimisations off unless `optimised`."""
 
@@ -40,7 +46,7 @@ class Oracle:
         options.log_severity_level = 4
         try:
             source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-            self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+            self._session = onnx_runtime_session(source, options)
         except Exception as error:  # its errors share no base of their own
             raise ModelError(f"ONNX Runtime cannot open the model to check it: {reason_of(error)}") from None
 
