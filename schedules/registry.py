@@ -23,6 +23,7 @@ from tvm_acl_fusion.schedules.algorithms.winograd import Winograd
 from tvm_acl_fusion.schedules.algorithms.winograd_banded import BandedWinograd
 from tvm_acl_fusion.schedules.algorithms.winograd_on_the_fly import OnTheFlyWinograd
 from tvm_acl_fusion.schedules.ops import Conv, Declined, DepthwiseConv, Epilogue
+from tvm_acl_fusion.schedules.ops.dims import is_symbolic
 from tvm_acl_fusion.schedules.ops.dots import DOTS
 from tvm_acl_fusion.schedules.ops.kernel import Config, Problem
 from tvm_acl_fusion.schedules.ops.targets import CpuTarget, Target
@@ -100,9 +101,16 @@ def check_method(problem: Problem, method: str, target: Target | None = None) ->
     return reasons[0] if all(reasons) else None
 
 
-@lru_cache(maxsize=1024)  # networks repeat their layers
 def default_choice(problem: Problem, target: Target, method: str | None = None) -> Choice:
     """The cheapest of the preferred algorithms, or of those with a `method` that `check_method` allows."""
+    algorithm, config = _cheapest(problem, target, method)
+    # Symbols of one name are equal, so a cached size may hold the TIR variable of an earlier compilation.
+    is_stale = is_symbolic(*getattr(config, "__dict__", {}).values())
+    return Choice(algorithm, algorithm.default_config(problem, target) if is_stale else config)
+
+
+@lru_cache(maxsize=1024)  # networks repeat their layers
+def _cheapest(problem: Problem, target: Target, method: str | None) -> Choice:
     legal = [algorithm for algorithm in algorithms_for(problem) if not algorithm.check(problem, target)]
     rivals = [x for x in legal if (x.method == method if method else x.is_preferred(problem, target))]
     best = rivals[0] if len(rivals) == 1 else min(rivals, key=lambda algorithm: algorithm.cost(problem, target))

@@ -181,3 +181,14 @@ def test_oclgrind_reports_nothing(gpu, tmp_path):
     done = subprocess.run(command, cwd=tests, capture_output=True, text=True, timeout=400)
     assert log.read_text() == ""
     assert done.stdout == "all models are right on Oclgrind Simulator\n", done.stderr
+
+
+def test_models_whose_dimensions_have_the_same_names_compile_in_one_process(target):
+    for seed in range(2):
+        net = Net(seed=seed)
+        y = net.conv(image(net, 8), 8, 8)
+        model = net.model(
+            y, net.GlobalAveragePool(net.Sin(y)), net.Gemm(net.Flatten(net.GlobalAveragePool(y)), net.random(8, 4))
+        )
+        session = acl.InferenceSession(model, target, typical_shapes={"x": [1, 8, 14, 14]})
+        check_feeds(session, model, feeds_for(session, 2, 9, 11))

@@ -195,6 +195,6 @@ def test_dynamic_quantisation_runs_in_integers_and_is_exact(where, tmp_path):
 
 
 def test_a_sequence_that_starts_empty_or_is_constructed():
-    nodes = """e = SequenceEmpty() a = SequenceInsert(e, x) b = SequenceConstruct(x, x, x)
-        y = ConcatFromSequence<axis=0>(a) z = ConcatFromSequence<axis=1>(b) n = SequenceLength(b)"""
+    nodes = """e = SequenceEmpty() a = SequenceInsert(e, x) s = SequenceConstruct(x, x, x)
+        y = ConcatFromSequence<axis=0>(a) z = ConcatFromSequence<axis=1>(s) n = SequenceLength(s)"""
     check(build(nodes, INPUTS, {}, "yzn"), INPUTS)

@@ -53,7 +53,7 @@ def test_unreadable_files(tmp_path):
         read_model(tmp_path / "absent.onnx")
     with pytest.raises(ModelError, match="directory"):
         read_model(tmp_path)
-    with pytest.raises(InputError, match=r"a path, bytes or an onnx\.ModelProto"):
+    with pytest.raises(InputError, match=r"a path, bytes, an onnx\.ModelProto"):
         read_model(3)
     data = conv_model().SerializeToString()
     for damaged in [b"<html>Not Found</html>", *(data[:length] for length in range(len(data)))]:
