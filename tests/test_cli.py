@@ -9,12 +9,12 @@ from xml.etree import ElementTree
 import numpy as np
 import onnx
 import pytest
-from oracle import Net, assert_close, oracle, residual_block, run_python
+from oracle import Net, assert_close, computing, oracle, residual_block, run_python
 from rpc.servers import Server
-from tvm_acl_fusion.cli.npz import read_inputs
 
 import tvm_acl_fusion as acl
 from tvm_acl_fusion import cli
+from tvm_acl_fusion.api.npz import read_inputs
 from tvm_acl_fusion.compiler.targets import resolve
 
 AWKWARD = '</title>[bold]"a/b.c"\x1b[2J */ 層'
@@ -86,18 +86,37 @@ def test_the_profile_uses_the_ids_of_explain(command, target):
     assert code == 0 and "GFLOP/s" in printed and all(name in printed for name in ids)
     assert [event["name"] for event in events] == ids
     assert events[0]["args"]["flops"] == 2 * 9 * 9 * 8 * 27 and all(event["dur"] > 0 for event in events)
+    rows = [line.split() for line in printed.splitlines() if line.startswith(tuple(ids))]
+    assert [float(row[2]) for row in rows] == sorted((float(row[2]) for row in rows), reverse=True)
+    for name, steps, *_ in rows:
+        assert steps == ",".join(str(x["step"]) for x in plan["groups"] if name in [y["name"] for y in x["kernels"]])
+    assert any(line.startswith("conv2d ") for line in printed.split("operator")[-1].splitlines())
+
+
+def test_explain_fits_80_columns_and_draws_arrows(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert max(map(len, command("explain model.onnx --svg a.svg")[1].splitlines())) <= 80
+    edges = ElementTree.parse("a.svg").findall(".//{*}g[@class='edge']")
+    assert edges and all(edge.find("{*}polygon") is not None for edge in edges)
+
+
+def test_a_check_times_onnx_runtime_too(command):
+    assert re.search(r"ONNX Runtime: [\d.]+ ms on 1 CPU thread.*×", command("run model.onnx --check --threads 1")[1])
 
 
 def test_explain_keeps_names_as_text(command):
     net = Net()
     onnx.save(net.model(net.Cos(net.Relu(net.conv(net.input(1, 3, 4, 4), 3, 4, name=AWKWARD)), name=AWKWARD)), "a.onnx")
     plan = json.loads(command("explain a.onnx --json --svg a.svg")[1])
-    (group,) = plan["groups"]
+    (group,) = computing(plan)
     assert group["ops"] == ["conv2d", "add", "relu"] and group["nodes"] == [AWKWARD, "Relu1"]
     assert group["method"] == "direct" and group["config"]["m0"] and group["memory"] and not group["tuned"]
     assert {"op": "cos", "reason": "no fused kernel computes it"}.items() <= plan["unfused"][-1].items()
     shown = AWKWARD.replace("\x1b", r"\x1b")
-    assert shown in [title.text for title in ElementTree.parse("a.svg").iterfind(".//{*}title")]
+    tooltips = [
+        link.get("{http://www.w3.org/1999/xlink}title") for link in ElementTree.parse("a.svg").iterfind(".//{*}a")
+    ]
+    assert sum(shown in tooltip for tooltip in tooltips) >= 2
     assert command("explain a.onnx")[1].count(shown) >= 2
     source = command("explain a.onnx --source --target mali-g710")[1]
     assert "__kernel void conv2d_direct" in source and "a/b.c" not in source

@@ -161,4 +161,4 @@ def test_packed_weights_that_int32_cannot_index_are_refused():
     graph = acl.OperatorGraph()
     graph.add_op_matmul(graph.add_tensor((1, 1 << 30)), graph.add_tensor((1 << 30, 1), constant=True))
     with pytest.raises(acl.GraphError, match="matmul: too large: pack_weights"):
-        graph.build()
+        graph.build("mali-g710")  # which pads the one column to a vector

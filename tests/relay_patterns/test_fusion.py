@@ -118,7 +118,7 @@ def test_silu_of_extreme_values(net, target):
 def test_activations_fuse(activation, target):
     net = Net(opset=20)
     plan = net.check(getattr(net, activation)(net.conv(net.input(1, 3, 4, 5), 3, 8)), target=target)
-    assert len(plan["groups"]) == 1 and moved(plan) == ends(target)[1:]
+    assert len(groups(plan)) == 1 and moved(plan) == ends(target)[1:]
 
 
 def test_clip_sum_and_same_padding(net, x, target):

@@ -117,4 +117,4 @@ def test_the_biggest_core_names_the_cpu():
 def test_a_board_installs_the_projects_own_versions():
     everything = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     on_the_board = [line for line in (ROOT / "requirements-board.txt").read_text().splitlines() if line[0] != "#"]
-    assert on_the_board == [need for need in everything if not need.startswith(("onnx", "msgspec"))]
+    assert on_the_board == [need for need in everything if not need.startswith(("onnx", "msgspec", "pygraphviz"))]

@@ -40,7 +40,7 @@ def test_a_norm_between_convs_is_one_root_in_their_layout(name, declared):
     y = net.Relu(SPELLINGS[name](net, net.Add(net.conv(x, 12, 12), x)))
     plan = check(net.model(net.conv(y, 12, 4)), net.feeds, "cpu").loaded(net.feeds).plan
     assert [(ops[0], ops[-1]) for ops in groups(plan)][2:3] == [(name.split()[0], "relu")]
-    assert not moved(plan)
+    assert moved(plan) == ["permute_dims"]  # that of the output
 
 
 @pytest.mark.parametrize("where", ["cpu", "opencl", "mali-g710"])

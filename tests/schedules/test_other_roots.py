@@ -94,7 +94,7 @@ def test_transposes_and_slices_are_one_kernel(where):
     ]
     part = net.Slice(net.input(2, 9, 40), *(np.array(x) for x in ([1, 4], [9, 40], [1, 2])))
     outputs.append(net.Transpose(net.Reshape(part, np.array([2, 8, 4, 9])), perm=[2, 0, 3, 1]))
-    assert groups(net.check(*outputs, target=where)) == [["rearrange"]] * 5
+    assert [group["ops"] for group in net.check(*outputs, target=where)["groups"]] == [["rearrange"]] * 5
 
 
 def test_bilinear_samples_at_and_past_the_border(target):

@@ -37,7 +37,9 @@ def with_m0(problem, target, m0, method="direct"):
     if not problem.op or not problem.op.has_weights:
         return registry.default_choice(problem, target, None)
     algorithm, config = registry.default_choice(problem, target, method)
-    return registry.Choice(algorithm, replace(config, m0=m0))
+    return registry.Choice(
+        algorithm, replace(config, m0=m0, n0=getattr(target, "lanes", config.n0))
+    )  # one vector fits any m0
 
 
 def first_of_each_method(monkeypatch, count, methods=None):

@@ -14,13 +14,14 @@ from tuning import faults
 from tuning.jobs import BUDGET, check_tuned, first_of_each_method, lines, m0_by_status, one_conv, only_m0
 
 import tvm_acl_fusion as acl
+from tvm_acl_fusion.cli.tune import print_gains
 from tvm_acl_fusion.compiler import objects
 from tvm_acl_fusion.rpc.connection import Connection, Endpoint
 from tvm_acl_fusion.schedules.algorithms.gemm import Direct, Gemm, Indirect
 from tvm_acl_fusion.schedules.cpu.gemm import CpuTile
 from tvm_acl_fusion.schedules.ops.targets import AVX512
 from tvm_acl_fusion.schedules.registry import Choice
-from tvm_acl_fusion.tuning import builder, runner
+from tvm_acl_fusion.tuning import builder, runner, tuner
 from tvm_acl_fusion.tuning.model_timing import ModelTiming
 from tvm_acl_fusion.tuning.scheduler import TaskScheduler
 from tvm_acl_fusion.tuning.search import close_candidates, log_slowdowns, propose
@@ -247,3 +248,18 @@ def test_a_model_with_nothing_to_tune(tmp_path):
 def test_bad_settings(options, cause, tmp_path):
     with pytest.raises(acl.Error, match=cause):
         acl.tune(one_conv()[0], **{"records": tmp_path / "r.jsonl"} | options)
+
+
+@pytest.mark.parametrize(("after", "untried"), [(0.98, 0.5), (0.9, 0.05)])
+def test_a_gain_is_reported_only_beyond_the_noise(after, untried, capsys):
+    layer = tuner.LayerGain("conv", 1, 3, "direct", 1, after, 0.04)
+    print_gains(tuner.TuningResult("cpu", "cpu", 1, after, 3, 0, (layer,), None, 0.03, untried), "records.jsonl")
+    printed = capsys.readouterr().out
+    assert printed.count("×") == 2 * (after < 0.95) and ("noise of 3%" in printed) == (after > 0.95)
+    assert ("budget was too small: layers that take 50%" in printed) == (untried > 0.1)
+
+
+def test_the_layers_that_the_budget_left_untried_are_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuner.TaskScheduler, "run", lambda self, progress: None)
+    result = acl.tune(one_conv()[0], records=tmp_path / "records.jsonl", budget=1)
+    assert 0 < result.untried <= 1 and result.before == result.after
