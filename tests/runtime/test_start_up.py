@@ -15,9 +15,12 @@ PROGRAM = """
 import sys, numpy as np, tvm_acl_fusion as acl
 for path in sys.argv[2:]:
     np.save(path + ".npy", acl.InferenceSession(path, sys.argv[1]).run(None, dict(np.load("inputs.npz")))[0])
-assert not {"tvm", "onnx", "torch"} & set(sys.modules) and "libtvm_compiler" not in open("/proc/self/maps").read()
+assert not {"tvm", "onnx", "torch", "ml_dtypes"} & set(sys.modules)
+assert "libtvm_compiler" not in open("/proc/self/maps").read()
 session = acl.InferenceSession(path, sys.argv[1], shapes={"x": [1, 3, 5, 5]})  # the compiler can still come later
 assert session.device.exist
+import ml_dtypes, tvm
+assert tvm.runtime.tensor(np.ones(2, ml_dtypes.bfloat16)).numpy().tolist() == [1, 1]
 """
 
 

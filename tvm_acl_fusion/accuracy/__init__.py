@@ -2,4 +2,4 @@
 
 from tvm_acl_fusion.runtime import ffi
 
-ffi.import_without_torch("tvm")
+ffi.import_compiler()

@@ -130,7 +130,7 @@ class InferenceSession:
     @property
     def device(self) -> Any:
         """Where to make tensors that `run` can use with no copy through the host."""
-        ffi.import_without_torch("tvm")  # which gives a device its properties
+        ffi.import_compiler()  # which gives a device its properties
         return self._device()
 
     def _device(self) -> ffi.Device:

@@ -31,7 +31,7 @@ def arm_core(cpuinfo: str) -> str:
 def _cpu_name() -> str:
     if platform.machine() == "aarch64":
         return arm_core(Path("/proc/cpuinfo").read_text())
-    ffi.import_without_torch("tvm")  # its LLVM knows the names of x86 CPUs
+    ffi.import_compiler()  # its LLVM knows the names of x86 CPUs
     if ask_llvm := ffi.function("target.llvm_get_system_cpu", allow_missing=True):
         return str(ask_llvm())
     return next((name for feature, name in _X86_LEVELS.items() if feature in features.supported()), "x86-64")

@@ -12,18 +12,23 @@ from typing import Any, TypeAlias
 import numpy as np
 
 
-def import_without_torch(name: str) -> Any:
-    """TVM imports PyTorch if it is installed, which takes seconds. DLPack serves its tensors without that."""
-    if "torch" in sys.modules:
-        return importlib.import_module(name)
-    sys.modules["torch"] = None  # type: ignore[assignment]
+def import_without(name: str, *optional: str) -> Any:
+    """Imports a module as if these packages, which it would import if it could, were not installed."""
+    hidden = [] if name in sys.modules else [package for package in optional if package not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
         return importlib.import_module(name)
     finally:
-        del sys.modules["torch"]
+        for package in hidden:
+            del sys.modules[package]
 
 
-tvm_ffi = import_without_torch("tvm_ffi")
+def import_compiler() -> None:
+    import_without("tvm", "torch")
+
+
+# All are slow to import, and only add conversions. DLPack serves PyTorch's tensors, and we store bfloat16 as uint16.
+tvm_ffi = import_without("tvm_ffi", "torch", "cuda", "ml_dtypes")
 ctypes.CDLL(str(metadata.distribution("apache-tvm").locate_file("tvm/lib/libtvm_runtime.so")), ctypes.RTLD_GLOBAL)
 
 Device: TypeAlias = Any
