@@ -83,6 +83,8 @@ def randomise(network: nn.Module, shape: tuple[int, ...]) -> None:
         if parameter.ndim == 1:
             # Biases around 0 make a deep network chaotic: any two float32 engines then differ by 1e-4.
             nn.init.uniform_(parameter, *((0.1, 0.5) if name.endswith("bias") else (0.3, 0.7)))
+        elif not parameter.any():
+            nn.init.normal_(parameter, std=0.02)
     norms = [x for x in network.modules() if isinstance(x, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d)]
     for norm in norms:
         norm.momentum = 1.0

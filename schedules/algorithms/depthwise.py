@@ -36,7 +36,7 @@ from tvm_acl_fusion.schedules.ops import Declined, DepthwiseConv, TensorInfo
 from tvm_acl_fusion.schedules.ops.dims import is_symbolic, typical
 from tvm_acl_fusion.schedules.ops.dots import DOTS, FLOAT16, FLOAT32, S16, Dot
 from tvm_acl_fusion.schedules.ops.kernel import Kernel, Problem
-from tvm_acl_fusion.schedules.ops.targets import CpuTarget, GpuTarget, Target
+from tvm_acl_fusion.schedules.ops.targets import CACHE_LINE, CpuTarget, GpuTarget, Target
 
 _SYMBOLIC_SPAN = 8  # pixels; on a CPU a longer span would leave more of a narrow image to the slower border code
 
@@ -56,9 +56,10 @@ class DepthwiseConfig:
 @te_kernel
 def pack_depthwise_weights(kernel: Kernel, weights: Placeholder) -> Element:
     """An integer weight becomes a word of two int16, the second 0, so that one instruction multiplies and adds."""
+    channels = weights.info.shape[0]
     if kernel.epilogue.outputs[0].dtype == "int32":
-        return lambda *i: centred(weights.stored(i[-1], *i[:-1], 0), weights.info) & 0xFFFF
-    return lambda *i: weights(i[-1], *i[:-1], 0)
+        return lambda *i: centred(weights.stored(i[-1] % channels, *i[:-1], 0), weights.info) & 0xFFFF
+    return lambda *i: weights(i[-1] % channels, *i[:-1], 0)
 
 
 def fetch_pixel(codegen: Codegen, source: Argument, channels: int, offset: Expr, point: Point, step: int = 1) -> Expr:
@@ -119,7 +120,9 @@ def depthwise(kernel: Kernel, codegen: Codegen, writer: EpilogueWriter, source: 
         return centred(stored, source.info) if in_integers else operand(stored, source.info)
 
     def load_weights(tap: Expr, point: Point) -> Expr:
-        return let(operand(codegen.fetch(weights, tap * channels + point.column, point.lanes), weights.info), "w")
+        return let(
+            operand(codegen.fetch(weights, tap * weights.info.shape[-1] + point.column, point.lanes), weights.info), "w"
+        )
 
     for point, span in codegen.spans(math.prod(lines), width, channels, config.m0, config.n0, config.channel_splits):
         initial = codegen.initial_sums(bias, point.column, point.lanes, multiply_add.dtype) if bias else None
@@ -163,11 +166,18 @@ def _cpu_dots(problem: Problem, target: CpuTarget) -> list[Dot]:
     return [FLOAT16, FLOAT32] if in_halves and is_short else [FLOAT32]
 
 
+def _collides(problem: Problem) -> bool:
+    """Whether the taps of a large window, in the input and in dense weights, map to the same few sets of a cache."""
+    return problem.output.shape[-1] % 512 == 0 and math.prod(problem.inputs[1].shape[1:]) > 9
+
+
 def _cpu_config(problem: Problem, target: CpuTarget) -> DepthwiseConfig:
     taps = _taps_in_a_step(problem.inputs[1].shape[-2])
-    longest = max(1, min(10 if target.core.is_in_order else 14, target.registers - taps - 2))
+    # Eight accumulators hide the latency of an FMA, which matters more than keeping a row's weights in registers.
+    longest = min(10 if target.core.is_in_order else 14, max(target.registers - taps - 2, 8))
     dot = _cpu_dots(problem, target)[0]
-    return cpu_config(problem, longest, target.lanes_for(dot), dot)
+    config = cpu_config(problem, longest, target.lanes_for(dot), dot)
+    return replace(config, channel_splits=8) if _collides(problem) and taps > 7 else config
 
 
 def _gpu_config(problem: Problem, target: GpuTarget) -> DepthwiseConfig:
@@ -210,6 +220,7 @@ class Depthwise(Algorithm):
     def plan(self, plan: Plan, config: DepthwiseConfig) -> None:
         source, weights = plan.inputs
         channels, *kernel, _ = weights.info.shape
-        packed = TensorInfo((*kernel, channels), "int32" if is_integer(plan.problem) else config.dot.weights)
+        padding = CACHE_LINE if config.n0 > VECTOR and _collides(plan.problem) else 0
+        packed = TensorInfo((*kernel, channels + padding), "int32" if is_integer(plan.problem) else config.dot.weights)
         weights = plan.add(pack_depthwise_weights, {"weights": weights}, packed, problem=Problem(None, (), packed))
         plan.finish(depthwise, {"source": source, "weights": weights}, config, contraction_of(plan.problem).flops)

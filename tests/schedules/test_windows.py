@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernels import check_conv, check_integer_conv
 from oracle import Net, assert_close, groups, lowered, moved, oracle
 from quantizing import quantized
 from sequence_layers import check, ints
@@ -117,3 +118,10 @@ def test_a_depthwise_kernel_of_31_has_bounded_code(where):
         net.model(conv(net, net.input(1, 32, 56, 56), 32, 32, (31, 31), group=32)), None, options
     )
     assert len(codegen.source_of(compilation.kernels, options.machine)) < 60_000
+
+
+@pytest.mark.parametrize("kernel", [5, 9])
+def test_a_large_depthwise_window_whose_weights_are_padded_apart(kernel):
+    image, window = (1, 5, 11, 512), {"padding": (kernel // 2,) * 4, "groups": 512}
+    check_conv("cpu", None, image, 512, (kernel, kernel), **window)
+    check_integer_conv("cpu", None, image, 512, (kernel, kernel), **window)
