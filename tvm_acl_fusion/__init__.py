@@ -56,5 +56,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.backend")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "OperatorGraph":
+        importlib.import_module(f"{__name__}.compiler")  # which imports TVM without PyTorch
     module, _, attribute = _HOMES[name].rpartition(".")
     return getattr(importlib.import_module(f"{__name__}.{module}"), attribute)

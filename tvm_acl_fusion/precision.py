@@ -26,3 +26,8 @@ def node_names(keep_fp32: Iterable[str]) -> tuple[str, ...]:
 
 def precision_of(plan: Mapping[str, Any]) -> str:
     return str(plan.get("precision", "fp32"))  # older files do not say
+
+
+def buffer_dtype(dtype: str) -> str:
+    """NumPy has no bfloat16."""
+    return "uint16" if dtype == "bfloat16" else dtype

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from tvm_acl_fusion.precision import buffer_dtype
 from tvm_acl_fusion.schedules.ops.dims import Size, is_symbolic, typical
 from tvm_acl_fusion.schedules.ops.scatter import Scatter, merged_runs
 
@@ -65,8 +66,7 @@ class TensorInfo:
 
     @property
     def buffer_dtype(self) -> str:
-        """NumPy has no bfloat16."""
-        return "uint16" if self.dtype == "bfloat16" else self.dtype
+        return buffer_dtype(self.dtype)
 
     @property
     def type_name(self) -> str:

@@ -15,6 +15,7 @@ PROGRAM = """
 import sys, numpy as np, tvm_acl_fusion as acl
 for path in sys.argv[2:]:
     np.save(path + ".npy", acl.InferenceSession(path, sys.argv[1]).run(None, dict(np.load("inputs.npz")))[0])
+import tvm_acl_fusion.cli.app, tvm_acl_fusion.cli.execution, tvm_acl_fusion.rpc.server
 assert not {"tvm", "onnx", "torch", "ml_dtypes"} & set(sys.modules)
 assert "libtvm_compiler" not in open("/proc/self/maps").read()
 session = acl.InferenceSession(path, sys.argv[1], shapes={"x": [1, 3, 5, 5]})  # the compiler can still come later

@@ -5,6 +5,7 @@ from tvm_acl_fusion.cli.console import print_table
 
 def command() -> None:
     """List this machine's CPU and OpenCL devices. The target opencl takes the first of those."""
+    from tvm_acl_fusion import compiler  # noqa: F401  (which imports TVM without PyTorch)
     from tvm_acl_fusion.runtime.discovery import this_hardware
     from tvm_acl_fusion.runtime.opencl.devices import NO_DEVICE, list_devices
     from tvm_acl_fusion.schedules.ops.targets import gpu_of_device

@@ -16,12 +16,11 @@ from typing import Any
 import numpy as np
 
 from tvm_acl_fusion.hardware.cores import usable_cores
-from tvm_acl_fusion.precision import LIMITS
+from tvm_acl_fusion.precision import LIMITS, buffer_dtype
 from tvm_acl_fusion.runtime import ffi, tensors
 from tvm_acl_fusion.runtime.library import open_library
 from tvm_acl_fusion.runtime.metrics import relative_error
 from tvm_acl_fusion.runtime.threads import caller, thread_count
-from tvm_acl_fusion.schedules.ops import TensorInfo
 
 _WIN_RATIO = 0.99  # a candidate must take less than this share of the incumbent's time to beat it
 _SHORTLIST_RATIO = 1.08  # after the first phase, only candidates this close to the fastest are timed further
@@ -116,9 +115,7 @@ class _LoadedProgram:
             ]
 
         self.tolerance = program.tolerance
-        buffers = [
-            (name, shape, TensorInfo(tuple(shape), dtype).buffer_dtype) for name, shape, dtype in program.buffers
-        ]
+        buffers = [(name, shape, buffer_dtype(dtype)) for name, shape, dtype in program.buffers]
         # What a kernel fails to write stays NaN.
         self.written = {
             name: tensors.copy_to(device, np.full(shape, np.nan if "float" in dtype else 0, dtype))

@@ -18,15 +18,17 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from tvm_acl_fusion.errors import InputError, RpcError, reason_of
 from tvm_acl_fusion.rpc import channel, messages, service
 from tvm_acl_fusion.rpc.address import Address, check_key
 from tvm_acl_fusion.rpc.channel import Channel
 from tvm_acl_fusion.rpc.secret import default_source, server_secret
-from tvm_acl_fusion.rpc.tracker import Registration, query_tracker
 from tvm_acl_fusion.runtime.worker import exit_on_disconnect
+
+if TYPE_CHECKING:
+    from tvm_acl_fusion.rpc.tracker import Registration
 
 MAX_HANDSHAKES = 256  # well under the usual limit of 1,024 open files
 _HANDSHAKE_SECONDS = 8
@@ -55,7 +57,7 @@ class _Supervisor:
     """Runs an event loop that never blocks on a peer. It has no threads, because it forks."""
 
     def __init__(
-        self, port: socket.socket, key: str, secret: str, entry: Registration | None, log: Callable[[str], object]
+        self, port: socket.socket, key: str, secret: str, entry: "Registration | None", log: Callable[[str], object]
     ) -> None:
         self._port, self._key, self._secret, self._registration, self._log = port, key, secret, entry, log
         self._handshakes: dict[socket.socket, _Handshake] = {}  # the oldest first
@@ -185,6 +187,8 @@ def serve(bind: str, port: int, tracker: str | None, key: str, log: Callable[[st
         raise InputError("a tracker needs a key, under which clients ask for this device")
     registry = Address.parse(tracker) if tracker else None
     if registry:
+        from tvm_acl_fusion.rpc.tracker import Registration, query_tracker  # only now, because it imports all of TVM
+
         query_tracker(registry)
     secret = server_secret()
     listening = _open_port(bind, port)
