@@ -39,7 +39,9 @@ FORMS = ("As shipped", "Parameters constant", "Dimensions free")
 @functools.cache
 def node_cases() -> list[TestCase]:
     with warnings.catch_warnings(action="ignore"):  # Some cases overflow on purpose.
-        return collect_testcases(None)
+        cases = collect_testcases(None)
+    # The stored values of these are one generator's draws.
+    return [case for case in cases if not any(x.op_type.startswith("Random") for x in model_of(case).graph.node)]
 
 
 def model_of(case: TestCase) -> onnx.ModelProto:
@@ -129,7 +131,8 @@ def _report(cases: list[TestCase], outcomes: dict[tuple[str, str], str], target:
     rows = [[op, attributes(op), len(names[op]), *(right(op, form) for form in FORMS[:2])] for op in sorted(OPERATORS)]
     missing = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain} - set(OPERATORS))
     return (
-        f"\n\n## Conformance\n\nThe {len(cases):,} node cases of onnx {onnx.__version__}, at their own tolerances, by "
+        f"\n\n## Conformance\n\nThe {len(cases):,} node cases of onnx {onnx.__version__} that draw no random numbers, "
+        "at their own tolerances, by "
         f"`python scripts/conformance.py --target {target} --write`.\n"
         "The parameters of a case are all its inputs but the first. With free dimensions they are constant too, and "
         "the first input declares no size; that row leaves out the cases that expand an operator into others. "

@@ -37,7 +37,9 @@ class IndexEntry:
     """One model with one set of arguments, on this kind of machine."""
 
     def __init__(self, model: Any, target: str, device: int | str | None, records: Any, others: str) -> None:
-        self._model = model if isinstance(model, bytes) else Path(model).absolute()
+        self._model = (
+            model if isinstance(model, bytes) else Path(os.path.abspath(model))
+        )  # as the reader finds its folder
         self._digests = {"": _digest(model)}  # of the model, and of its external data by location
         machine = sorted({*_CPU_MODEL.findall(Path("/proc/cpuinfo").read_text()), *features.supported()})
         gpu = find_device(device) if target == "opencl" else device
@@ -82,9 +84,8 @@ class IndexEntry:
 
     def store(self, key: str) -> None:
         """Points to the cached model with this key, unless a file changed while that was compiled."""
-        if self.is_unchanged() and self._records_digest == (
-            (_is_file(self._records) and _digest(self._records)) or None
-        ):
+        records_digest = _digest(self._records) if _is_file(self._records) else None
+        if self.is_unchanged() and records_digest == self._records_digest:
             external = {location: digest for location, digest in self._digests.items() if location}
             cache.store_entry("index", self._key, json.dumps([key, external]).encode())
             cache.trim_cache("index")
