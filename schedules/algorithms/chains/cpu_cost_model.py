@@ -33,6 +33,12 @@ def _check_gain(layers: Sequence[Kernel], nbytes: int, target: CpuTarget) -> Dec
     l2_bytes = target.core.l2_bytes
     if nbytes <= l2_bytes * 5 // 4:
         return Declined("most of its input stays in the L2 cache anyway")
+    if any(
+        kind_of(x) is Kind.POOL and x.problem.op.name == "max_pool2d" and x.problem.inputs[0].quantization
+        for x in layers
+        if x.problem.op
+    ):
+        return Declined("a max pool alone compares whole vectors of bytes, and in a chain it would convert each pixel")
     if sum(halo(layer) > 0 for layer in layers[1:]) > 1:
         return Declined("the chain has a halo already, and each thread would compute two again")
     weights = sum(info.nbytes for layer in layers for name, info in layer.operands if name == "weights")
