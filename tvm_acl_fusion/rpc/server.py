@@ -25,6 +25,7 @@ from tvm_acl_fusion.rpc import channel, messages, service
 from tvm_acl_fusion.rpc.address import Address, check_key
 from tvm_acl_fusion.rpc.channel import Channel
 from tvm_acl_fusion.rpc.secret import default_source, server_secret
+from tvm_acl_fusion.runtime.discovery import this_hardware
 from tvm_acl_fusion.runtime.worker import exit_on_disconnect
 
 if TYPE_CHECKING:
@@ -191,6 +192,7 @@ def serve(bind: str, port: int, tracker: str | None, key: str, log: Callable[[st
 
         query_tracker(registry)
     secret = server_secret()
+    this_hardware(False, None)  # naming an x86 CPU loads LLVM, which each client's process would otherwise do again
     listening = _open_port(bind, port)
     address = Address(*listening.getsockname()[:2])
     ip = ipaddress.ip_address(address.host)
