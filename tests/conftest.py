@@ -32,3 +32,10 @@ def pytest_unconfigure():
 @pytest.fixture(params=["cpu", "opencl"])
 def target(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def compile_without_workers(request, monkeypatch):
+    """The tests keep every core busy, so a worker process would only add its start-up. tests/compiler checks them."""
+    if request.path.parent.name != "compiler":
+        monkeypatch.setattr("tvm_acl_fusion.compiler.objects._MAX_WORKERS", 0)

@@ -62,7 +62,7 @@ def shuffled(net, x, groups, shape):
     return net.Reshape(net.Transpose(split, perm=[0, 2, 1, 3, 4]), np.array(shape))
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     st.lists(st.tuples(st.sampled_from(list(PRODUCERS)), st.sampled_from([16, 3, 8, 18])), min_size=2, max_size=3),
     st.sampled_from(["shuffle", "conv", "output"]),

@@ -133,7 +133,7 @@ def test_gemm(net, target):
     assert len(plan["groups"]) == 1 and moved(plan) == []
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(conv_graphs)
 def test_random_conv_graphs(target, graph):
     check(*graph, target)

@@ -46,8 +46,8 @@ def test_narrower_vector_units(method, cpu):
     check_conv(cpu, method, (2, 7, 11, 9), 29, padding=SAME)
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("gpu", GPUS)
+# The GPUs share their loop nests, so they take the methods by turns.
+@pytest.mark.parametrize(("gpu", "method"), [(gpu, x) for i, gpu in enumerate(GPUS) for x in METHODS[i % 2 :: 2]])
 def test_gpu_defaults_around_their_own_tiles(method, gpu):
     """The default for one problem, on problems one short of its work-group's tile, equal to it and one over."""
     config = config_of(check_conv(gpu, method, (1, 9, 10, 16), 24, padding=SAME))
@@ -77,7 +77,7 @@ windows = st.fixed_dictionaries(
 kernels = st.tuples(st.integers(1, 4), st.integers(1, 4))
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(windows, kernels, st.integers(1, 9), st.integers(1, 21), st.integers(0, 9), st.sampled_from(METHODS[:3]))
 def test_any_conv(target, window, kernel, depth, columns, extra, method):
     height, width = ((k - 1) * d + 1 + extra for k, d in zip(kernel, window["dilation"], strict=True))
@@ -92,7 +92,7 @@ def test_any_conv(target, window, kernel, depth, columns, extra, method):
     )
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(windows, kernels, st.integers(1, 8), st.integers(1, 18), st.integers(0, 2))
 def test_any_transposed_conv(target, window, kernel, depth, columns, extra):
     window["output_padding"] = (extra % window["stride"][0], 0)

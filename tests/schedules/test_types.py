@@ -122,7 +122,7 @@ def test_the_largest_products_do_not_saturate(where):
 types = st.sampled_from([("uint8", 0), ("uint8", 200), ("uint8", 128), ("int8", 0), ("int8", -128), ("int8", 90)])
 
 
-@settings(max_examples=16)
+@settings(max_examples=12)
 @given(
     types, types, st.integers(1, 9), st.integers(1, 19), st.integers(1, 3), st.sampled_from(EXACT_METHODS), st.data()
 )

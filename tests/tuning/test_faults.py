@@ -26,6 +26,12 @@ def server():
         assert started.process.poll() is None
 
 
+@pytest.fixture
+def target():
+    """Connections and processes fail alike on every target."""
+    return "cpu"
+
+
 def notes(path):
     return {line["choices"][0]["config"]["m0"]: line["note"] for line in lines(path) if line["status"] == "failed"}
 
@@ -40,6 +46,7 @@ def quick_limit(monkeypatch, seconds, is_doomed):
     monkeypatch.setattr(Connection, "call", call_briefly)
 
 
+@pytest.mark.parametrize("target", ["cpu", "opencl"])
 def test_bad_candidates_are_logged_and_dropped(server, target, tmp_path, monkeypatch, caplog):
     bad = {
         faults.UNBUILDABLE: "does not build: no schedule",
@@ -154,8 +161,9 @@ def test_a_server_that_stays_dead_loses_no_record(server, after_the_first_batch,
             acl.tune(model, target, path, BUDGET, dying.address)
     assert (len(lines(path)), notes(path)) == (2, {})
     acl.tune(model, target, path, BUDGET, server.address)
-    measured = m0_by_status(path, "kept") + m0_by_status(path, "tried")
-    assert sorted(m0 for m0 in measured if m0 != 8) == [1, 2, 3]
+    # A candidate is tried once, but a later measurement may still make it the best.
+    tried = m0_by_status(path, "tried")
+    assert {*tried, *m0_by_status(path, "kept")} - {8} == {1, 2, 3} and len(tried) == len(set(tried))
 
 
 def test_two_tuners_on_one_file_end_by_ctrl_c_and_by_kill(server, target, tmp_path):

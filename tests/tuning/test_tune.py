@@ -39,6 +39,7 @@ def test_through_a_server(target, tmp_path, monkeypatch):
     assert check_tuned(model, feeds, target, path)["records"]["applied"] == 1
 
 
+@pytest.mark.parametrize("target", ["cpu"])  # the test of one server covers OpenCL
 def test_through_a_tracker_on_two_devices_at_once(target, tmp_path, monkeypatch):
     only_m0(monkeypatch, 1, 2, 4)
     monkeypatch.setattr(runner.Runner, "batch_size", lambda self, task: 1)
