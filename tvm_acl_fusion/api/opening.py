@@ -73,8 +73,7 @@ def open_onnx_model(
     variants = Variants(lambda: source, source.overridable, load)
     main = variants.compile_with_free_dimensions()
     if not source.overridable and all(spec.is_static for spec in source.signature.inputs):
-        return Opened(
-            main, None, source.signature, source.is_gpu
-        )  # which frees the ONNX model before the weights are packed
+        # Without variants, the ONNX model is freed before the weights are packed.
+        return Opened(main, None, source.signature, source.is_gpu)
     source.keep_for_later(in_memory=main is None)
     return Opened(main, variants, source.signature, source.is_gpu)

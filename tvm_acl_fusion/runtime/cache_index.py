@@ -15,7 +15,7 @@ from typing import Any
 from tvm_acl_fusion.hardware import features
 from tvm_acl_fusion.runtime import cache
 from tvm_acl_fusion.runtime.compiled import CompiledModel
-from tvm_acl_fusion.runtime.files import is_debugging
+from tvm_acl_fusion.runtime.files import is_debugging, is_readable_file
 from tvm_acl_fusion.runtime.opencl.devices import find_device
 
 _CPU_MODEL = re.compile(r"^(?:vendor_id|cpu family|model|stepping|CPU implementer|CPU part)\s*:.*", re.MULTILINE)
@@ -26,11 +26,6 @@ def _digest(source: str | os.PathLike[str] | bytes) -> str:
         return hashlib.sha256(source).hexdigest()
     with open(source, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _is_file(source: object) -> bool:
-    """A pipe can be read only once."""
-    return isinstance(source, str | os.PathLike) and os.path.isfile(source) and os.access(source, os.R_OK)
 
 
 class IndexEntry:
@@ -49,7 +44,9 @@ class IndexEntry:
     @classmethod
     def of(cls, model: Any, target: Any, host: Any, device: Any, records: Any, *others: Any) -> "IndexEntry | None":
         """None for arguments that only the compiler can tell apart, or report errors in."""
-        has_files = (isinstance(model, bytes) or _is_file(model)) and (records is None or _is_file(records))
+        has_files = (isinstance(model, bytes) or is_readable_file(model)) and (
+            records is None or is_readable_file(records)
+        )
         if is_debugging() or not (has_files and isinstance(target, str) and isinstance(host, str | None)):
             return None
         try:
@@ -79,12 +76,12 @@ class IndexEntry:
         """Call this before the data is read, so that a later change of it shows."""
         with contextlib.suppress(OSError):  # the reader reports it
             self._digests = {"": self._digests[""]} | {
-                x: _digest(self._path(x)) for x in locations if _is_file(self._path(x))
+                x: _digest(self._path(x)) for x in locations if is_readable_file(self._path(x))
             }
 
     def store(self, key: str) -> None:
         """Points to the cached model with this key, unless a file changed while that was compiled."""
-        records_digest = _digest(self._records) if _is_file(self._records) else None
+        records_digest = _digest(self._records) if is_readable_file(self._records) else None
         if self.is_unchanged() and records_digest == self._records_digest:
             external = {location: digest for location, digest in self._digests.items() if location}
             cache.store_entry("index", self._key, json.dumps([key, external]).encode())

@@ -15,7 +15,7 @@ import numpy as np
 from tvm_acl_fusion.errors import ModelError
 from tvm_acl_fusion.hardware.features import Requirements
 from tvm_acl_fusion.runtime.executor import PrepackStep
-from tvm_acl_fusion.runtime.files import replacing
+from tvm_acl_fusion.runtime.files import is_readable_file, replacing
 from tvm_acl_fusion.runtime.signature import ModelMetadata, Signature, TensorSpec
 
 FORMAT_VERSION = 3
@@ -138,7 +138,7 @@ def _from_fields(kind: type, fields: dict[str, Any]) -> Any:
 
 def is_compiled(source: object) -> bool:
     """Returns whether a path or bytes start as a compiled model does. An unreadable path gives False."""
-    if isinstance(source, str | os.PathLike) and os.path.isfile(source) and os.access(source, os.R_OK):
+    if is_readable_file(source):
         with open(source, "rb") as file:
             source = file.read(len(ELF_MAGIC))
     return isinstance(source, bytes) and source.startswith(ELF_MAGIC)

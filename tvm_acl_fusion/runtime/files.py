@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeGuard
 
 import platformdirs
 
@@ -22,6 +22,11 @@ def cache_folder() -> Path:
 
 def is_debugging() -> bool:
     return os.environ.get("TVM_ACL_FUSION_DEBUG", "") not in ("", "0")
+
+
+def is_readable_file(source: object) -> TypeGuard[str | os.PathLike[str]]:
+    """False for a pipe, which can be read only once."""
+    return isinstance(source, str | os.PathLike) and os.path.isfile(source) and os.access(source, os.R_OK)
 
 
 def trim(folder: Path, limit: int) -> None:
